@@ -29,6 +29,7 @@ from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
 
 BATCH_SIZE, MAX_LENGTH = 12, 384
+MAX_FEATURE_COUNT = 10_000  # from which the Trainer's batches are selected
 STEP_COUNT, ITERATION_COUNT = (100, 3) if DEVICE.type == "cuda" else (10, 2)
 SETTINGS = (
     *("data.train=squad-1.1-train", "data.dev=squad-1.1-dev", "data.max_passage_tokens=320"),
@@ -66,22 +67,23 @@ def build_example_iteration(run: RunDirectory, is_best: bool) -> BenchmarkIterat
         run.read_spec().data["pretrained"].directory,
         resolve_precision("auto", DEVICE, "stock"),
     )
+    batch_size = run.read_config().train.batch_size
     features = list_features(run)
     if is_best:  # the order of the Trainer's own sampler, on the whole set
         lengths = np.array([len(each["input_ids"]) for each in features])
         order = transformers.trainer_pt_utils.get_length_grouped_indices(
-            lengths.tolist(), BATCH_SIZE
+            lengths.tolist(), batch_size
         )
-        batches = np.reshape(order[: len(order) // BATCH_SIZE * BATCH_SIZE], (-1, BATCH_SIZE))
+        batches = np.reshape(order[: len(order) // batch_size * batch_size], (-1, batch_size))
         selected = batches[select_quantiles(lengths[batches].max(axis=1))]
         features = [features[index] for index in selected.flat]
     else:  # every step costs the same, so fewer are enough
-        features = features[: STEP_COUNT // 3 * BATCH_SIZE]
+        features = features[: STEP_COUNT // 3 * batch_size]
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
     arguments = transformers.TrainingArguments(
         output_dir=str(run / "example"),
-        per_device_train_batch_size=BATCH_SIZE,
+        per_device_train_batch_size=batch_size,
         num_train_epochs=1,
         save_strategy="no",
         disable_tqdm=True,
@@ -98,7 +100,7 @@ def build_example_iteration(run: RunDirectory, is_best: bool) -> BenchmarkIterat
         transformers.AutoModelForQuestionAnswering.from_pretrained(directory, dtype=torch.float32),
         arguments,
         transformers.DataCollatorWithPadding(tokenizer, **padding),
-        features[:BATCH_SIZE],
+        features[:batch_size],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
@@ -121,7 +123,8 @@ def list_features(run: RunDirectory) -> list[dict]:
     featurizer = create_model(spec.config, spec.data).build_featurizer(
         spec.data["train"].open_corpus(), DEVICE
     )
-    for example in Schedule(spec.config, spec.data).examples:
+    examples = Schedule(spec.config, spec.data).examples
+    for example in np.random.default_rng(0).permutation(examples)[:MAX_FEATURE_COUNT]:
         indices = {
             name: each[0] for name, each in featurizer.compute_indices(np.array([example])).items()
         }

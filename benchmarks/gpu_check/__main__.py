@@ -13,9 +13,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check import correctness, throughput
+from benchmarks.gpu_check import correctness, defaults, throughput
 
 SECTIONS = {
+    "defaults": defaults.time_default_runs,
     "kernels": correctness.check_kernels,
     "training": correctness.check_training,
     "speed": throughput.time_steps,

@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 
 from benchmarks import training
+from benchmarks.base_encoder import write_base_encoder
 from benchmarks.common import make_run, measure_throughput
+from benchmarks.fine_tuning import benchmark_fine_tuning
 from benchmarks.gpu_check.commands import QA_DIST, have_equal_weights, read_metric, run_sweep
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.settings import PACKAGE
@@ -40,6 +42,8 @@ def time_steps(directory: Path) -> bool:
             tuned_rate, rate = rates[f"{name} tuned"], rates[f"{name} qa_dist"]
             figures = f"{tuned_rate:,.0f}", f"{rate:,.0f}", f"{rate / tuned_rate:.1f}"
             print_row(name, *figures, f"{estimates[name]:,.0f}")
+    print("\nBERT-base's shape, with random weights:\n")
+    benchmark_fine_tuning(f"model.pretrained={write_base_encoder(directory / 'encoder')}")
     return True
 
 

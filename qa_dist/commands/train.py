@@ -25,8 +25,10 @@ def run_command(options: Namespace) -> None:
     stop = StopRequest()
     # Imported only now, so that bad input is refused without waiting for torch.
     from qa_dist.training.exits import run_and_exit
+    from qa_dist.training.watchdog import start_watchdog
     from qa_dist.training.worker import train_run
 
+    start_watchdog(stop)
     run_and_exit(
         lambda: train_run(run, spec, stop, lambda: standalone.claim_output_directory(run, spec)),
         is_supervised=False,

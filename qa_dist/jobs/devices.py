@@ -1,6 +1,5 @@
 """Share a node's GPUs, or its cores, among the runs of a job."""
 
-import ctypes
 import os
 import shutil
 import subprocess
@@ -9,18 +8,20 @@ from fractions import Fraction
 from pathlib import Path
 
 from qa_dist.config.schema import ClusterConfig
+from qa_dist.jobs.cuda_driver import Gpu, describe_visible_gpus
 from qa_dist.runs.process import GPU_LOAD_VARIABLE
 from qa_dist.storage import write_text
 
 # An H100 has 132 multiprocessors, and the default recurrence uses 16 of them.
 MAX_AUTO_RUNS_PER_GPU = 8
-_GPU_MEGABYTES_PER_RUN = 7_500
+_GPU_BYTES_PER_RUN = 7_500 << 20
 
 
 def list_visible_gpus() -> list[str]:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in listed.split(",") if gpu not in ("", "-1", "NoDevFiles")]
-    return _query_gpus("uuid") or [str(index) for index in range(_count_cuda_devices())]
+    # Containers can have GPUs without nvidia-smi.
+    return _query_gpus("uuid") or [gpu.uuid for gpu in describe_visible_gpus()]
 
 
 def is_gpu_exclusive() -> bool:
@@ -28,22 +29,12 @@ def is_gpu_exclusive() -> bool:
     return "Exclusive_Process" in _query_gpus("compute_mode")
 
 
-def _count_cuda_devices() -> int:
-    """As the driver tells torch. Containers can have GPUs without nvidia-smi."""
-    try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    except OSError:
-        return 0
-    has_failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if has_failed else count.value
-
-
-def count_runs_per_gpu(gpu_count: int, core_count: int) -> int:
-    """What `cluster.runs_per_gpu=auto` starts with under MPS. Each run needs a core."""
-    limits = [MAX_AUTO_RUNS_PER_GPU, core_count // gpu_count]
-    for megabytes in filter(str.isdigit, _query_gpus("memory.total")):
-        limits.append(int(megabytes) // _GPU_MEGABYTES_PER_RUN)
-    return max(1, min(limits))
+def count_runs_per_gpu(gpus: list[Gpu], core_count: int) -> int:
+    """Return the limit that `cluster.runs_per_gpu=auto` starts with. Each run needs a core."""
+    if any(gpu.is_mig_instance for gpu in gpus):  # each would need an MPS daemon of its own
+        return 1
+    memory_limits = (gpu.memory_bytes // _GPU_BYTES_PER_RUN for gpu in gpus)
+    return max(1, min(MAX_AUTO_RUNS_PER_GPU, core_count // max(len(gpus), 1), *memory_limits))
 
 
 def _query_gpus(field: str) -> list[str]:

@@ -15,6 +15,7 @@ import psutil
 
 from qa_dist.config.schema import ClusterConfig
 from qa_dist.errors import InputError, RunError
+from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import count_runs_per_gpu, list_visible_gpus
 from qa_dist.jobs.schedulers import JobRequest, Scheduler
 from qa_dist.runs.process import count_available_cores
@@ -49,7 +50,7 @@ class LocalScheduler(Scheduler):
             return cluster.runs_per_gpu
         if not cluster.packs_automatically:
             return 1
-        return count_runs_per_gpu(max(len(list_visible_gpus()), 1), count_available_cores())
+        return count_runs_per_gpu(describe_visible_gpus(), count_available_cores())
 
     def plan_submissions(self, request: JobRequest) -> list[JobSubmission]:
         cluster = next(iter(request.resources.values()))

@@ -1,52 +1,48 @@
 """CUDA's Multi-Process Service, under which packed runs use a GPU together and not in turns."""
 
 import os
-import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+from qa_dist.jobs.cuda_driver import Gpu, open_client
+from qa_dist.runs import mps_clients
+from qa_dist.runs.mps_clients import PIPE_VARIABLE
 from qa_dist.runs.signals import defer_signals
-
-_CONTROL = "nvidia-cuda-mps-control"
-_TIMEOUT_SECONDS = 60
-# The daemon starts its server only for a first client, and that is where unsupported setups fail.
-_TEST_CLIENT = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 
 
 @contextmanager
-def run_mps(gpus: list[str]) -> Iterator[list[str] | None]:
-    """Yields the names by which MPS clients know the GPUs, or None if MPS does not work here."""
-    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:  # the site runs its own
-        yield gpus
-        return
-    if not shutil.which(_CONTROL):
-        yield None
-        return
-    # The daemon numbers the GPUs that it sees from zero.
-    client_gpus = [str(index) if gpu.isdigit() else gpu for index, gpu in enumerate(gpus)]
+def run_mps(gpus: list[Gpu]) -> Iterator[bool]:
+    """Use the site's daemon or start one, and yield whether it serves all of `gpus`.
+
+    Clients must name the GPUs by UUID, because a daemon renumbers them.
+    """
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
+    with ExitStack() as stack:
+        if PIPE_VARIABLE not in environment:
+            stack.enter_context(_run_daemon(environment))
+        # CUDA falls back silently if it cannot reach a server, so only the daemon can tell.
+        with open_client(environment, "--connect") as (process_id, client_gpus):
+            is_serving = len(client_gpus) == len(gpus)
+            is_serving &= process_id in mps_clients.list_clients(environment)
+        if is_serving:
+            os.environ[PIPE_VARIABLE] = environment[PIPE_VARIABLE]
+        else:
+            stack.close()
+        yield is_serving
+
+
+@contextmanager
+def _run_daemon(environment: dict[str, str]) -> Iterator[None]:
+    """Start a daemon if possible, and add the variables that select it to `environment`."""
     with tempfile.TemporaryDirectory(prefix="qa-mps-", ignore_cleanup_errors=True) as directory:
-        variables = {"CUDA_MPS_PIPE_DIRECTORY": directory, "CUDA_MPS_LOG_DIRECTORY": directory}
-        client_variables = variables | {"CUDA_VISIBLE_DEVICES": ",".join(client_gpus)}
+        environment |= {PIPE_VARIABLE: directory, "CUDA_MPS_LOG_DIRECTORY": directory}
+        # SLURM's warning signal reaches the daemon too.
+        with defer_signals(), suppress(OSError, subprocess.SubprocessError):
+            command = [mps_clients.CONTROL_PROGRAM, "-d"]
+            subprocess.run(command, env=environment, timeout=mps_clients.TIMEOUT_SECONDS)
         try:
-            if _try_command([_CONTROL, "-d"], variables) and _try_command(
-                [sys.executable, "-c", _TEST_CLIENT], client_variables
-            ):
-                os.environ.update(variables)
-                yield client_gpus
-            else:
-                yield None
+            yield
         finally:
-            _try_command([_CONTROL], variables, stdin=b"quit\n")
-
-
-def _try_command(command: list[str], variables: dict[str, str], stdin: bytes = b"") -> bool:
-    """Returns whether it succeeded in time."""
-    # SLURM's warning signal reaches the daemon too.
-    with defer_signals(), suppress(subprocess.SubprocessError):
-        environment = os.environ | variables
-        subprocess.run(command, input=stdin, env=environment, timeout=_TIMEOUT_SECONDS, check=True)
-        return True
-    return False
+            mps_clients.send_command("quit", environment)

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 
 from qa_dist.config.schema import ClusterConfig
+from qa_dist.runs.mps_clients import kill_process_tree
 from qa_dist.runs.process import find_free_port
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import ExitStatus, defer_signals
@@ -99,7 +100,8 @@ class RankGroup:
             if None in exit_codes.values():
                 return None
             return _OUTCOMES[exit_codes[min(exit_codes)]], ""
-        self._kill_processes()  # they would wait for the dead rank
+        for process in self._processes.values():  # they would wait for the dead rank
+            kill_process_tree(process)
         # Report signals first, then failures, and last the crashes that those cause in other ranks.
         rank = min(
             error_codes,
@@ -111,11 +113,6 @@ class RankGroup:
             return "crashed", f"rank {rank} was killed by {signal.Signals(-exit_code).name}{hint}"
         cause = read_last_line(self.run.get_log_file(rank)).removeprefix("error: ")
         return _ERROR_OUTCOMES.get(exit_code, "crashed"), cause
-
-    def _kill_processes(self) -> None:
-        for process in self._processes.values():
-            process.kill()
-            process.wait()
 
 
 def _get_rendezvous_variables(

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from qa_dist.errors import InputError, LostOwnershipError, RunError
+from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import Devices, count_runs_per_gpu, is_gpu_exclusive, list_visible_gpus
 from qa_dist.jobs.fail_fast import abort_on_repeated_failure
 from qa_dist.jobs.mps import run_mps
@@ -91,8 +92,12 @@ class Supervisor:
             for cluster in self.clusters.values()
         )
         if may_pack and 0 < len(gpus) < min(max_runs, len(self.waiting)):
-            if client_gpus := resources.enter_context(run_mps(gpus)):
-                gpus, auto_runs_per_gpu = client_gpus, count_runs_per_gpu(len(gpus), core_count)
+            descriptions = describe_visible_gpus()
+            if any(gpu.is_mig_instance for gpu in descriptions):
+                print("the GPU is a MIG instance, so it is used without MPS", flush=True)
+            elif len(descriptions) == len(gpus) and resources.enter_context(run_mps(descriptions)):
+                gpus = [gpu.uuid for gpu in descriptions]
+                auto_runs_per_gpu = count_runs_per_gpu(descriptions, core_count)
             elif is_gpu_exclusive():
                 print("the GPU is in exclusive mode and has no MPS: one run at a time", flush=True)
                 max_runs = len(gpus)

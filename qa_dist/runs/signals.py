@@ -40,7 +40,9 @@ class StopRequest:
     """Turns signals into a flag. Saving is collective, so it cannot happen inside a handler."""
 
     def __init__(self, parent_pid: int | None = None) -> None:
-        self._signal, self._parent_pid = 0, parent_pid
+        self._signal = 0
+        self._parent_pid = parent_pid
+        self.poll_count = 0  # it stops rising if the process hangs
         for signal_number in STOP_SIGNALS:
             if signal_number == signal.SIGHUP and signal.getsignal(signal_number) == signal.SIG_IGN:
                 continue  # started under nohup
@@ -55,5 +57,6 @@ class StopRequest:
     @property
     def signal(self) -> int:
         """The signal received, or 0. Being orphaned counts as SIGTERM."""
+        self.poll_count += 1
         is_orphaned = self._parent_pid is not None and os.getppid() != self._parent_pid
         return int(signal.SIGTERM) if is_orphaned else self._signal

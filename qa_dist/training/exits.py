@@ -4,13 +4,16 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NoReturn
 
 import torch
 
 from qa_dist.errors import InputError, LostOwnershipError, RunError, format_os_error
+from qa_dist.runs.mps_clients import terminate_clients
 from qa_dist.runs.signals import ExitStatus
 
+SYNCHRONIZATION_TIMEOUT_SECONDS = 10
 # Only PyTorch's own allocator raises OutOfMemoryError; CUDA and its libraries raise these.
 _ALLOCATION_ERRORS = ("CUDA error: out of memory", "[CUDA]: out of memory", "STATUS_ALLOC_FAILED")
 
@@ -29,10 +32,24 @@ def run_and_exit(function: Callable[[], ExitStatus], is_supervised: bool = True)
         status, cause = _diagnose_exception(error)
         if not is_supervised:
             status = ExitStatus.FAILED
+    exit_process(status, cause)
+
+
+def exit_process(status: ExitStatus, cause: str | None) -> NoReturn:
+    """Exit with no GPU work in flight, which under MPS could corrupt the GPU's other runs."""
+    if torch.cuda.is_initialized() and not _try_synchronize_gpu():
+        terminate_clients({os.getpid()})
     sys.stdout.flush()
     if cause:
         print(f"error: {cause}", file=sys.stderr, flush=True)
     os._exit(status)  # a normal exit can block indefinitely on a dead rank
+
+
+def _try_synchronize_gpu() -> bool:
+    """Wait for the GPU's queued work, and return False if it fails or does not end in time."""
+    device_index = int(os.environ.get("LOCAL_RANK", 0))  # the current device is per thread
+    future = ThreadPoolExecutor(1).submit(torch.cuda.synchronize, device_index)
+    return bool(wait([future], SYNCHRONIZATION_TIMEOUT_SECONDS).done) and not future.exception()
 
 
 def _diagnose_exception(error: Exception) -> tuple[ExitStatus, str]:

@@ -1,4 +1,4 @@
-"""Refuse to train on CPUs when the job has GPUs that this build of torch cannot use."""
+"""Refuse GPUs that qa_dist or this build of torch cannot use, instead of training on CPUs."""
 
 import os
 import re
@@ -10,6 +10,15 @@ import torch
 from qa_dist.errors import RunError
 
 _DRIVER_DEVICE = Path("/dev/nvidiactl")
+
+
+def check_gpu_vendor() -> None:
+    """Refuse AMD GPUs, which the supervisor cannot share out: every run would use the first."""
+    if torch.version.hip:
+        raise RunError(
+            f"torch {torch.__version__} is built for AMD GPUs, which are not supported; use "
+            "NVIDIA GPUs, or install a build of torch for CPUs"
+        )
 
 
 def check_gpu_support() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from qa_dist.runs.mps_clients import kill_process_tree
 from qa_dist.runs.signals import ExitStatus, defer_signals
 from qa_dist.storage import Record, get_last_line, hold_lock
 from qa_dist.training.exits import run_and_exit
@@ -51,19 +52,17 @@ def _read_verdict(cache_file: Path) -> Verdict | None:
 
 def _run_check(check: Check) -> Verdict:
     command = [sys.executable, "-m", __name__]
+    with defer_signals():  # a request to stop the run must not look like a crash
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
     try:
-        with defer_signals():  # a request to stop the run must not look like a crash
-            process = subprocess.run(
-                command,
-                input=pickle.dumps(check),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=TIMEOUT_SECONDS,
-            )
+        output, _ = process.communicate(pickle.dumps(check), TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
+        kill_process_tree(process)
         detail = f"the probe timed out after {TIMEOUT_SECONDS} s"
         return Verdict(detail=detail, lifetime_seconds=FAILURE_LIFETIME_SECONDS)
-    last_line = get_last_line(process.stdout.decode(errors="replace"))
+    last_line = get_last_line(output.decode(errors="replace"))
     if last_line.startswith(_VERDICT_PREFIX):
         return Verdict.model_validate_json(last_line.removeprefix(_VERDICT_PREFIX))
     if process.returncode == ExitStatus.OUT_OF_MEMORY:  # which says nothing about the path

@@ -21,9 +21,10 @@ from qa_dist.training.backends import BACKENDS, Backend, uses_gpu
 from qa_dist.training.exits import run_and_exit
 from qa_dist.training.gpu_checks import configure_gpu
 from qa_dist.training.gpu_path import Verdicts, probe_gpu
-from qa_dist.training.gpu_support import check_gpu_support
+from qa_dist.training.gpu_support import check_gpu_support, check_gpu_vendor
 from qa_dist.training.pending_sets import evaluate_pending_sets
 from qa_dist.training.trainer import Trainer
+from qa_dist.training.watchdog import start_watchdog
 
 _LOCK_TIMEOUT_SECONDS = 30  # a trainer whose supervisor was killed needs time to save
 
@@ -36,6 +37,7 @@ def start_backend(spec: RunSpec) -> tuple[Backend, Verdicts]:
     # Denormal gradients are slow. Threads inherit this flag, so it is set before they start.
     torch.set_flush_denormal(True)
     if uses_gpu():
+        check_gpu_vendor()
         # Before CUDA is initialised, which reads the allocator's settings.
         configure_gpu(is_pretrained=bool(spec.config.model.pretrained))
     check_gpu_support()
@@ -123,4 +125,5 @@ def _get_exit_status(interruption: Interrupted) -> ExitStatus:
 
 if __name__ == "__main__":
     stop, run = StopRequest(parent_pid=int(sys.argv[2])), RunDirectory(Path(sys.argv[1]))
+    start_watchdog(stop)
     run_and_exit(lambda: train_run(run, run.read_spec(), stop))
