@@ -17,7 +17,7 @@ from scipy.special import ndtri
 from scipy.stats import norm
 
 from benchmarks.tables import print_header, print_row
-from qa_dist.scoring.statistics import PairedScores
+from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
 from qa_dist.sweep import tuning
 from qa_dist.sweep.design import plan_seed_stages
@@ -61,13 +61,16 @@ def simulate_passage_sums(
     return 100.0 * np.add.reduceat(is_correct, counts.cumsum() - counts, axis=2, dtype=int), counts
 
 
-def run_study(sums: np.ndarray, question_counts: np.ndarray, stages: list[int]) -> Outcome:
-    """With the product's own seed policy and verdicts, and one claim."""
-    seed_counts, all_stages = dict.fromkeys(range(len(sums)), stages[0]), [stages] * len(sums)
+def run_study(systems: Sequence[System], question_counts: np.ndarray, stages: list[int]) -> Outcome:
+    """Apply the product's own seed policy and verdicts, with one claim."""
+    seed_counts = dict.fromkeys(range(len(systems)), stages[0])
+    all_stages = [[] if system.is_fixed else stages for system in systems]
     while True:
-        scores = PairedScores(
-            [sums[i, :count] for i, count in seed_counts.items()], question_counts
-        )
+        current = [
+            system._replace(passage_sums=system.passage_sums[: seed_counts[index]])
+            for index, system in enumerate(systems)
+        ]
+        scores = PairedScores(current, question_counts)
         if not (
             changes := select_next_seed_counts(scores, all_stages, DEFAULT_MARGIN, [(0, 1)], 1)
         ):
@@ -90,8 +93,9 @@ def measure_rates(
     """For each seed plan, the mean over studies of each figure. All plans see the same runs."""
     rng, rates = np.random.default_rng(0), {name: Counter[str]() for name in SEED_PLANS}
     for _ in range(study_count):
-        sample = simulate_passage_sums(rng, gaps, 10, seed_stds or [SEED_STD] * len(gaps))
-        outcomes = {name: run_study(*sample, stages) for name, stages in SEED_PLANS.items()}
+        sums, counts = simulate_passage_sums(rng, gaps, 10, seed_stds or [SEED_STD] * len(gaps))
+        systems = list(map(System, sums))
+        outcomes = {name: run_study(systems, counts, stages) for name, stages in SEED_PLANS.items()}
         for name, outcome in outcomes.items():
             for key, value in _describe_outcome(outcome, gaps, outcomes["10 seeds"]).items():
                 rates[name][key] += value / study_count
@@ -156,9 +160,9 @@ def measure_tuning(search_count: int, trial_count: int = 12) -> tuple[float, flo
             zip(rungs, [*(each.trial_count for each in rungs[1:]), 1], strict=True)
         ):
             scores = observe(rung.fraction, row)
-            survivors = tuning.select_trials(
-                {index: scores[index] for index in survivors}, next_count
-            )
+            survivors = tuning.rank_trials({index: scores[index] for index in survivors})[
+                :next_count
+            ]
         true_losses = 8 * (rates - best_rate) ** 2
         losses.append(true_losses[[survivors[0], observe(1, -1).argmax()]] - true_losses.min())
     return *np.mean(losses, axis=0), tuning.count_full_runs(rungs) / trial_count

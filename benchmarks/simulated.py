@@ -10,10 +10,12 @@ from qa_dist.config.code import hash_training_code
 from qa_dist.config.schema import Config
 from qa_dist.config.site import Site
 from qa_dist.data.outcomes import OUTCOME
+from qa_dist.runs.evaluations import sum_by_passage
 from qa_dist.runs.records import MetricsLine, TrainingSummary
 from qa_dist.runs.result_files import write_result_files
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.scored_answers import AnswerKey, ScoredAnswers
+from qa_dist.scoring.cross_fit import update_cross_fit
 from qa_dist.sweep.grid import expand_grid
 from qa_dist.sweep.plan import make_plan
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -72,9 +74,9 @@ def simulate_run(run: RunDirectory, spec: RunSpec, accuracy: float) -> None:
         code=[hash_training_code()],
         torch="",
     )
-    f1 = write_result_files(
-        run, ScoredAnswers(AnswerKey(corpus, "squad"), outcomes), None, summary
-    ).f1
+    answers = ScoredAnswers(AnswerKey(corpus, "squad"), outcomes)
+    cross_fit = update_cross_fit(None, sum_by_passage(answers)[0])
+    f1 = write_result_files(run, answers, cross_fit, None, summary).f1
     run.write_metrics(
         [
             MetricsLine(step=n, epoch=n, dev_f1=f1 - 9 / n, train_f1=f1, dev_nll=3, train_nll=2)

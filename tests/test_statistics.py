@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import measure_rates
-from qa_dist.scoring.statistics import PairedScores
+from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
 from qa_dist.sweep.seeds import select_next_seed_counts
 
@@ -30,7 +30,7 @@ def build_scores(means, seed_std, question_std=0.0):
         sums.append(
             mean + seed_std * np.array([[-1], [0], [1]]) + question_std * (noise - noise.mean())
         )
-    return PairedScores(sums, np.ones(400))
+    return PairedScores(list(map(System, sums)), np.ones(400))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_further_seeds_go_only_where_they_could_settle_a_comparison():
 
 def test_one_seed_and_one_question_per_passage_equals_the_paired_t_test():
     a, b = np.random.default_rng(0).uniform(0, 100, (2, 1, 40))
-    difference = PairedScores([a, b], np.ones(40)).estimate_difference(0, 1)
+    difference = PairedScores([System(a), System(b)], np.ones(40)).estimate_difference(0, 1)
     assert difference.p_value == pytest.approx(stats.ttest_rel(a[0], b[0]).pvalue)
     assert not difference.covers_seeds
 
@@ -69,11 +69,12 @@ def test_one_seed_and_one_question_per_passage_equals_the_paired_t_test():
 def test_perfectly_correlated_questions_count_as_one():
     scores = np.random.default_rng(0).uniform(0, 100, (1, 40))
     single, repeated = (
-        PairedScores([count * scores], np.full(40, count)).estimate_mean(0) for count in (1, 5)
+        PairedScores([System(count * scores)], np.full(40, count)).estimate_mean(0)
+        for count in (1, 5)
     )
     assert repeated.interval == pytest.approx(single.interval)
 
 
 def test_identical_results_have_a_p_value_of_one():
     scores = np.full((2, 10), 100.0)
-    assert PairedScores([scores, scores], np.ones(10)).estimate_difference(0, 1).p_value == 1
+    assert PairedScores([System(scores)] * 2, np.ones(10)).estimate_difference(0, 1).p_value == 1

@@ -65,7 +65,13 @@ def wait_for_sweep(
     unfinished_runs = [run for run in leaderboard.runs if run.state != "done"]
     if unfinished_runs:
         _print_failures(sweep, unfinished_runs)
-    return 1 if leaderboard.is_provisional or not has_report else 0
+    diverged = [
+        item for item in leaderboard.manifest.configurations if item.have_all_trials_diverged
+    ]
+    for configuration in diverged:
+        advice = "lower the range of train.lr"
+        print(f"failed: {configuration.name}: every trial diverged; {advice}", file=sys.stderr)
+    return 1 if leaderboard.is_provisional or diverged or not has_report else 0
 
 
 def print_decision(sweep: SweepDirectory, decision: Decision) -> None:

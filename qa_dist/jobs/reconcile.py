@@ -12,7 +12,7 @@ from qa_dist.errors import InputError, RunError
 from qa_dist.jobs.queue_snapshot import read_runs
 from qa_dist.jobs.schedulers import JobRequest, Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
-from qa_dist.runs.evaluations import has_corrupt_arrays
+from qa_dist.runs.evaluations import Evaluation
 from qa_dist.runs.result_files import request_evaluations
 from qa_dist.storage import remove_staging_paths
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
@@ -152,7 +152,7 @@ def _remove_duplicates(runs: list[Run]) -> list[Run]:
 def _reopen_corrupt_results(sweep: SweepDirectory) -> None:
     """Without its result, a run resumes at its last checkpoint and rewrites all its files."""
     for run in sweep.list_run_directories():
-        if run.read_result() and has_corrupt_arrays(run.path):
+        if (result := run.read_result()) and not Evaluation(run.path, result).is_intact:
             run.remove_result()
 
 

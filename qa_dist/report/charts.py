@@ -36,7 +36,7 @@ def draw_intervals(entries: list[Entry], set_name: str) -> Figure | None:
     axes = _create_interval_axes(labels, f"F1 on {set_name}")
     for index, entry in enumerate(ranked):
         standing = entry.standings[set_name]
-        seeds = [evaluation.scores.f1 for evaluation in standing.evaluations]
+        seeds = [evaluation.ranking_f1 for evaluation in standing.evaluations]
         assert standing.f1_interval
         _draw_interval(axes, index, standing.f1, standing.f1_interval, entry.is_outside_system)
         axes.plot(seeds, [index] * len(seeds), "|", color="black", markersize=5, linewidth=0.5)

@@ -53,6 +53,12 @@ def build_leaderboard_table(entries: list[Entry], set_name: str) -> Table:
         "scoring": lambda entry: entry.configuration.scored_sets[set_name].scoring,
         "verdict": read_standing(lambda standing: standing.verdict),
         "seeds_needed": read_standing(lambda standing: standing.missing_seed_count),
+        "f1_cross_fit": read_standing(
+            lambda standing: standing.f1 if standing.evaluations else None
+        ),
+        "selection_allowance": read_standing(_get_selection_allowance),
+        "same_runs_as": lambda entry: entry.same_runs_as,
+        "cause": _get_cause,
     }
     set_names = dict.fromkeys(name for each in configurations for name in each.scored_sets)
     for name in set_names:
@@ -80,6 +86,7 @@ def build_runs_table(entries: list[Entry]) -> Table:
         "cause": lambda run: run.cause,
         "folder": _format_run_path,
         "scoring": lambda run: run.configuration.scoring,
+        "f1_cross_fit": _read_field("f1_cross_fit"),
     }
     for set_name in dict.fromkeys(name for each in configurations for name in each.test_sets):
         scores = {
@@ -182,6 +189,14 @@ def _get_difference(standing: Standing) -> float | None:
     if standing.comparison:
         return standing.comparison.difference.value
     return 0.0 if standing.rank else None
+
+
+def _get_selection_allowance(standing: Standing) -> float | None:
+    return min(standing.comparison.selection_allowance, 100.0) if standing.comparison else None
+
+
+def _get_cause(entry: Entry) -> str | None:
+    return "every trial diverged" if entry.configuration.have_all_trials_diverged else None
 
 
 def _get_vectors_file(run: Run) -> str | None:

@@ -26,6 +26,8 @@ def compare_configurations(
             break
     else:
         raise InputError(f"{pair} are not both finished on the same {set_name} set")
+    if indices[0] == indices[1]:
+        raise InputError(f"{pair} have equal settings and share their runs")
 
     planned = describe_comparison(narrow_family(ranking.family, 1), *indices)
     post_hoc = describe_comparison(ranking.family, *indices)

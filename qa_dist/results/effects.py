@@ -28,10 +28,10 @@ def get_level_sort_key(level: str) -> tuple[float, str]:
 
 def _compute_effects(ranking: Ranking) -> Iterator[Row]:
     """The mean F1 at each level of each axis. Included grids are analysed separately."""
-    configurations, scores = (
-        [entry.configuration for entry in ranking.entries],
-        ranking.family.scores,
-    )
+    configurations = [entry.configuration for entry in ranking.entries]
+    score_indices = [ranking.indices[configuration.name] for configuration in configurations]
+    scores = ranking.family.scores
+    run_scores = [scores.run_scores[index] for index in score_indices]
     axes: dict[tuple[str, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, configuration in enumerate(configurations):
         for axis, level in configuration.levels.items():
@@ -42,7 +42,7 @@ def _compute_effects(ranking: Ranking) -> Iterator[Row]:
             continue
         groups = list(indices_by_level.values())
         variation_share = _compute_variation_share(
-            [np.concatenate([scores.run_scores[index] for index in group]) for group in groups]
+            [np.concatenate([run_scores[index] for index in group]) for group in groups]
         )
         # Levels are comparable only if each is combined with the same levels of the other axes.
         combinations = {
@@ -50,7 +50,7 @@ def _compute_effects(ranking: Ranking) -> Iterator[Row]:
             for group in groups
         }
         for level in sorted(indices_by_level, key=get_level_sort_key):
-            mean = scores.estimate_mean(*indices_by_level[level])
+            mean = scores.estimate_mean(*(score_indices[i] for i in indices_by_level[level]))
             yield {
                 "dataset": configurations[0].dataset,
                 "grid": grid,

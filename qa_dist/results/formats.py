@@ -8,14 +8,29 @@ from dataclasses import dataclass
 
 from qa_dist.errors import InputError, format_suggestion
 from qa_dist.results.leaderboard import Leaderboard
-from qa_dist.results.sentences import describe_claim, list_caveats
+from qa_dist.results.sentences import (
+    describe_claims,
+    has_cross_fit,
+    is_explained_by_selection,
+    list_caveats,
+)
 from qa_dist.results.tables import Row, Table
 from qa_dist.results.text_tables import format_text_table
 
 _TITLES = {"name": "configuration", "em": "EM", "f1": "F1", "interval": "95% interval"}
-_TITLES |= {"verdict": "vs best"}
+_TITLES |= {"verdict": "vs best", "f1_cross_fit": "cross-fit F1"}
 _DERIVED_COLUMNS = ("interval", "note")
-_TEXT_COLUMNS = ("name", "verdict", "note", "status", "dataset", "scoring", "best_run")
+_TEXT_COLUMNS = (
+    "name",
+    "verdict",
+    "note",
+    "status",
+    "cause",
+    "same_runs_as",
+    "dataset",
+    "scoring",
+    "best_run",
+)
 _SCORE_COLUMN = re.compile(r"(?:(\w[\w-]*)_)?(em|f1)")
 _LATEX_ESCAPES = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX_ESCAPES |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
@@ -60,8 +75,7 @@ def print_leaderboard(
             print(f"best run: {leaderboard.sweep / rows[0]['best_run']}")
         print()
     claims = leaderboard.claims_table.rows if set_name == "dev" else []
-    notes = [describe_claim(row, leaderboard.manifest.margin) for row in claims]
-    for note in (*notes, *list_caveats(leaderboard)):
+    for note in (*describe_claims(leaderboard, claims), *list_caveats(leaderboard)):
         text = " ".join(note.split())
         print({"latex": f"% {text}", "markdown": f"{_escape_markdown(text)}\n"}.get(style, text))
 
@@ -72,6 +86,8 @@ def format_verdict(row: Row) -> str:
         return f"worse (p={row['p_value']:.2g})"
     if verdict == "undecided" and "p_value" in row:
         remedies = {1: "+1 seed", math.inf: "too few questions"}
+        if is_explained_by_selection(row, "f1_diff_from_best"):
+            return "undecided (selection on dev)"
         return f"undecided ({remedies.get(row['seeds_needed'], f'+{count} seeds')})"
     return verdict
 
@@ -79,6 +95,8 @@ def format_verdict(row: Row) -> str:
 def format_note(row: Row) -> str:
     notes = {
         row["status"]: row["status"] != "done",
+        row.get("cause", ""): "cause" in row,
+        f"same runs as {row.get('same_runs_as')}": "same_runs_as" in row,
         "no seeds": "rank" in row and not row["seeds"],
         "no better than abstaining": row.get("beats_abstaining") is False,
         "stale": row.get("stale"),
@@ -98,9 +116,10 @@ def _choose_columns(table: Table, style: str, set_name: str) -> list[str]:
         and match[1] not in (None, set_name, "answerable")
         and match[2] == "f1"
     ]
+    scores = ["em", "f1", *(["f1_cross_fit"] if has_cross_fit(table.rows) else []), "interval"]
     if style == "latex":
-        return ["name", "em", "f1", "interval", *other_sets, "seeds", "verdict"]
-    return ["rank", "name", "em", "f1", "interval", "seeds", "verdict", *other_sets, "note"]
+        return ["name", *scores, *other_sets, "seeds", "verdict"]
+    return ["rank", "name", *scores, "seeds", "verdict", *other_sets, "note"]
 
 
 def _format_title(column: str) -> str:

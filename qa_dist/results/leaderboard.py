@@ -42,7 +42,7 @@ class Leaderboard:
 
     @cached_property
     def claims_table(self) -> Table:
-        return build_claims_table(self.manifest.claims, self.rankings["dev"])
+        return build_claims_table(self.manifest.claims, self.rankings)
 
     @cached_property
     def tuning_table(self) -> Table:

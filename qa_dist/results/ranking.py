@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from qa_dist.runs.evaluations import Evaluation, read_evaluation
+from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation, read_evaluation
 from qa_dist.runs.records import RunResult
-from qa_dist.scoring.statistics import PairedScores
 from qa_dist.scoring.verdicts import Comparison, Family
 from qa_dist.sweep.manifest import Configuration, SweepManifest
+from qa_dist.sweep.pairing import find_shared_runs, pair_scores
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.states import STATES
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -28,8 +28,8 @@ class Standing:
 
     @cached_property
     def f1(self) -> float:
-        """The mean over the evaluations, of which there must be one."""
-        return fmean(evaluation.scores.f1 for evaluation in self.evaluations)
+        """Return the mean score that ranks it, which on the dev set is cross-fitted."""
+        return fmean(evaluation.ranking_f1 for evaluation in self.evaluations)
 
     @property
     def verdict(self) -> str | None:
@@ -51,6 +51,7 @@ class Entry:
     runs: list[Run]  # one for each seed
     trial_runs: list[Run]
     standings: dict[str, Standing] = field(default_factory=lambda: defaultdict(Standing))  # by set
+    same_runs_as: str | None = None  # the entry that stands for it in comparisons
 
     @property
     def name(self) -> str:
@@ -74,6 +75,8 @@ class Entry:
 
     @property
     def status(self) -> str:
+        if self.configuration.have_all_trials_diverged:
+            return "failed"
         states = [run.state for run in self.runs or self.trial_runs]
         state = min(states, key=STATES.index, default="done")
         is_tuning = self.trial_runs and not self.runs and state in ("running", "done")
@@ -82,15 +85,17 @@ class Entry:
 
 @dataclass
 class Ranking:
-    """The complete entries on one data set, best first. `family.scores` has the same order."""
+    """The complete entries on one data set, best first."""
 
     entries: list[Entry]
     family: Family
+    indices: dict[str, int]  # into `family.scores`, by name; equal for entries that share runs
 
     def find_indices(self, *names: str) -> list[int] | None:
-        """None unless it has them all."""
-        indices = {entry.name: index for index, entry in enumerate(self.entries)}
-        return [indices[name] for name in names] if indices.keys() >= set(names) else None
+        """Return None unless it has them all."""
+        if self.indices.keys() >= set(names):
+            return [self.indices[name] for name in names]
+        return None
 
 
 def build_entries(sweep: SweepDirectory, manifest: SweepManifest, runs: list[Run]) -> list[Entry]:
@@ -98,13 +103,15 @@ def build_entries(sweep: SweepDirectory, manifest: SweepManifest, runs: list[Run
     for run in runs:
         if entry := entries.get(run.configuration.name):  # a launcher may have changed the grid
             (entry.runs if run.trial is None else entry.trial_runs).append(run)
+    originals = find_shared_runs(manifest.configurations)
     for entry in entries.values():
+        entry.same_runs_as = originals.get(entry.name)
         for set_name, scored_set in entry.configuration.scored_sets.items():
             if name := entry.configuration.predictions.get(set_name):
                 evaluations = [read_evaluation(sweep.get_predictions_directory(name))]
             elif set_name == "dev":
                 evaluations = [
-                    Evaluation(run.directory.path, run.result) if run.result else None
+                    read_dev_evaluation(run.directory, run.result) if run.result else None
                     for run in entry.runs
                 ]
             else:
@@ -140,17 +147,21 @@ def rank_entries(entries: list[Entry], set_name: str, margin: float) -> list[Ran
 
 
 def _compare_with_best(entries: list[Entry], set_name: str, margin: float) -> Ranking:
-    standings = [entry.standings[set_name] for entry in entries]
-    scores = PairedScores.from_tables(
-        [[each.read_passage_scores() for each in standing.evaluations] for standing in standings],
-        [entry.is_outside_system for entry in entries],
-    )
-    stages = [entry.configuration.seed_stages for entry in entries]
+    names = {entry.name for entry in entries}
+    distinct = [entry for entry in entries if entry.same_runs_as not in names]
+    indices = {entry.name: index for index, entry in enumerate(distinct)}
+    rows = [(entry.configuration, entry.standings[set_name].evaluations) for entry in distinct]
+    scores = pair_scores(rows, set_name)
+    stages = [entry.configuration.seed_stages for entry in distinct]
     family = Family.of_leaderboard(scores, stages, margin)
-    for index, standing in enumerate(standings):
+    for entry in entries:
+        if entry.name not in indices and entry.same_runs_as:
+            indices[entry.name] = indices[entry.same_runs_as]
+        index = indices[entry.name]
+        standing = entry.standings[set_name]
         standing.rank = index + 1
         standing.f1_interval = scores.estimate_mean(index).clipped_interval
         if index > 0:
             standing.comparison = family.compare(index, 0)
             standing.missing_seed_count = family.count_missing_seeds(standing.comparison)
-    return Ranking(entries, family)
+    return Ranking(entries, family, indices)

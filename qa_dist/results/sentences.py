@@ -14,32 +14,63 @@ if TYPE_CHECKING:
 _MAX_LISTED_NAMES = 4
 
 
+def has_cross_fit(rows: list[Row]) -> bool:
+    """Return whether any row is ranked by a score that visibly differs from its F1."""
+    return any(abs(row["f1_cross_fit"] - row["f1"]) >= 0.005 for row in rows if "f1" in row)
+
+
+def is_explained_by_selection(row: Row, difference_column: str = "difference") -> bool:
+    """Return whether an undecided gap is no larger than what selection on dev could give."""
+    return 0 < abs(row.get(difference_column, 0)) <= row.get("selection_allowance", 0)
+
+
 def describe_missing_seeds(row: Row) -> str:
-    """For a row of the leaderboard or of the claims. Empty unless it is undecided."""
+    """Say what would settle a comparison, or nothing if it is decided."""
     if (count := row.get("seeds_needed")) is None:
         return ""
     if row.get("p_value") is None:
         return "it needs at least 2 seeds"
+    if is_explained_by_selection(row):
+        return "selection on the dev set could explain the gap"
     if count == math.inf:
         return "too few questions for any number of seeds"
     return f"about {count} more {'seed' if count == 1 else 'seeds'} would settle it"
 
 
-def describe_claim(row: Row, margin: float) -> str:
+def describe_claims(leaderboard: Leaderboard, rows: list[Row]) -> list[str]:
+    """Describe each claim, beginning with those that hold on dev and not on a test set."""
+    rows = sorted(rows, key=lambda row: not _list_unconfirmed_sets(leaderboard, row))
+    return [_describe_claim(leaderboard, row) for row in rows]
+
+
+def _list_unconfirmed_sets(leaderboard: Leaderboard, row: Row) -> list[str]:
+    if row["verdict"] != "confirmed":
+        return []
+    names = leaderboard.test_set_names
+    return [name for name in names if row.get(f"{name}_verdict", "confirmed") != "confirmed"]
+
+
+def _describe_claim(leaderboard: Leaderboard, row: Row) -> str:
     outcome = "not supported" if row["verdict"] == "equivalent" else row["verdict"]
-    opening = f"The claim that {row['better']} is better than {row['than']} is {outcome}."
+    if names := _list_unconfirmed_sets(leaderboard, row):
+        outcome = f"not confirmed on {' or '.join(names)}, although it holds on dev"
+    sentences = [f"The claim that {row['better']} is better than {row['than']} is {outcome}."]
     if "difference" not in row:
-        return f"{opening} Its runs are not finished."
+        return f"{sentences[0]} It needs finished runs of its own on each side."
     details = [
-        f"The difference is {row['difference']:+.2f} F1 "
-        f"(95% interval {row['ci_low']:+.2f} to {row['ci_high']:+.2f})"
+        f"The difference{' on dev' if leaderboard.test_set_names else ''} is "
+        f"{row['difference']:+.2f} F1 (95% interval {row['ci_low']:+.2f} to {row['ci_high']:+.2f})"
     ]
     if "p_value" in row:
         details[0] += f", p = {row['p_value']:.2g}"
     if row["verdict"] == "equivalent":
-        details.append(f"the two are equivalent within {margin:g} F1")
+        details.append(f"the two are equivalent within {leaderboard.manifest.margin:g} F1")
     details.append(describe_missing_seeds(row))
-    return f"{opening} {'; '.join(filter(None, details))}."
+    sentences.append(f"{'; '.join(filter(None, details))}.")
+    for name in leaderboard.test_set_names:
+        if verdict := row.get(f"{name}_verdict"):
+            sentences.append(f"On {name} it is {row[f'{name}_difference']:+.2f} F1: {verdict}.")
+    return " ".join(sentences)
 
 
 def describe_ranking(rows: list[Row], margin: float, is_provisional: bool) -> list[str]:
@@ -50,7 +81,8 @@ def describe_ranking(rows: list[Row], margin: float, is_provisional: bool) -> li
     if all(row.get("beats_abstaining") is False for row in ranked):
         return ["No configuration does better than never answering, so the ranking means nothing."]
     sentences = [
-        f"{best['name']} has the highest F1{' so far' if is_provisional else ''}: {best['f1']:.2f} "
+        f"{best['name']} has the highest {'cross-fit ' if has_cross_fit(ranked) else ''}F1"
+        f"{' so far' if is_provisional else ''}: {best['f1_cross_fit']:.2f} "
         f"(95% interval {best['f1_ci_low']:.2f} to {best['f1_ci_high']:.2f})."
     ]
     predicates = {
@@ -75,6 +107,16 @@ def list_caveats(leaderboard: Leaderboard) -> list[str]:
         caveats.append(
             "With one seed, seed noise is unknown: the interval covers only the choice of "
             "questions, and the verdict is undecided."
+        )
+    if has_cross_fit(rows):
+        caveats.append(
+            "Ranks, intervals and verdicts use cross-fit F1, which leaves out what a run gains by "
+            "choosing its checkpoint on the same questions."
+        )
+    if any(item.selection_bound for entry in leaderboard.entries for item in entry.dev.evaluations):
+        caveats.append(
+            "Runs from an earlier release have no cross-fit, so a gap that their choice of "
+            "checkpoint could explain is undecided; --rerun stale repeats them."
         )
     if any(entry.is_outside_system for entry in leaderboard.entries):
         caveats.append(

@@ -58,6 +58,7 @@ class Scores(Record):
     answerable_f1: float | None
     unanswerable_em: float | None
     abstaining_f1: float  # of always answering "no answer"
+    f1_cross_fit: float | None = None  # only of a run on its dev set; see scoring/cross_fit.py
 
 
 class EvaluationRequest(Record):
@@ -70,6 +71,7 @@ class EvaluationResult(Record):
     """An evaluation's scores.json."""
 
     scores: Scores | None  # None if the answers are hidden
+    code: str | None = None  # the hash of the code that scored them
 
 
 class TrainingSummary(Record):

@@ -2,16 +2,23 @@
 
 import json
 
+import numpy as np
+
 from qa_dist.data.encoded_file import PreparedData, get_test_sets
 from qa_dist.runs import evaluations
 from qa_dist.runs.records import EvaluationRequest, RunManifest, RunResult, TrainingSummary
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.scored_answers import AnswerKey, ScoredAnswers, ScoredPredictions
+from qa_dist.scoring.cross_fit import CrossFit
 from qa_dist.storage import remove_atomically, write_text
 
 
 def write_result_files(
-    run: RunDirectory, dev: ScoredAnswers, test: ScoredAnswers | None, summary: TrainingSummary
+    run: RunDirectory,
+    dev: ScoredAnswers,
+    cross_fit: CrossFit | None,
+    test: ScoredAnswers | None,
+    summary: TrainingSummary,
 ) -> RunResult:
     manifest = RunManifest.read(run / "run.json")
     fields = dev.summarise_scores().model_dump() | summary.model_dump()
@@ -22,6 +29,11 @@ def write_result_files(
         if scores := evaluations.write_evaluation(directory, test, file.has_answers):
             fields |= {"test_em": scores.em, "test_f1": scores.f1, "test_avna": scores.avna}
     evaluations.write_answer_files(run.path, dev)
+    if cross_fit:
+        _, question_counts = evaluations.sum_by_passage(dev)
+        table = np.stack([cross_fit.passage_sums, question_counts])
+        evaluations.write_passage_scores(run / evaluations.CROSS_FIT_SCORES, table)
+        fields["f1_cross_fit"] = cross_fit.passage_sums.sum() / question_counts.sum()
     scoring = manifest.data["dev"].scoring
     result = RunResult(**fields, scoring=scoring, id=manifest.id, data=manifest.data)
     run.write_result(result)
@@ -35,7 +47,7 @@ def request_evaluations(run: RunDirectory, data: PreparedData) -> None:
         request.write(run / "evaluations.json")
     for name, file in request.sets.items():
         directory = run.get_evaluation_directory(file.comparison_key)
-        if evaluations.read_evaluation(directory) and evaluations.has_corrupt_arrays(directory):
+        if (evaluation := evaluations.read_evaluation(directory)) and not evaluation.is_intact:
             remove_atomically(directory)
         # Format 1 kept only the predictions on `data.test`, and they are all that is needed.
         stored = run / "test-predictions.json"

@@ -5,8 +5,10 @@ plus the question variance, and its distribution is Student's t with Satterthwai
 freedom. docs/statistics.md explains and measures the method.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -22,11 +24,19 @@ class Estimate:
     standard_error: float
     degrees_of_freedom: float
     covers_seeds: bool  # false if some configuration has a single seed
+    # By how much selection on the same questions may have raised the value, or lowered it.
+    upward_bias: float = 0
+    downward_bias: float = 0
+
+    @property
+    def unbiased_range(self) -> tuple[float, float]:
+        return self.value - self.upward_bias, self.value + self.downward_bias
 
     @property
     def interval(self) -> tuple[float, float]:
         distance = self.get_critical_distance(SIGNIFICANCE_LEVEL / 2)
-        return self.value - distance, self.value + distance
+        low, high = self.unbiased_range
+        return low - distance, high + distance
 
     def get_critical_distance(self, tail_probability: float) -> float:
         """The error that is exceeded in one direction with this probability."""
@@ -35,33 +45,35 @@ class Estimate:
 
     @property
     def clipped_interval(self) -> tuple[float, float]:
-        """Of a score, which is from 0 to 100."""
+        """Return the interval within 0 to 100, the range of a score."""
         low, high = self.interval
         return max(low, 0.0), min(high, 100.0)
 
     @property
     def p_value(self) -> float:
-        """Two-sided, against a true value of zero."""
+        """Return the two-sided p-value against a true value of zero."""
+        low, high = self.unbiased_range
+        distance = max(low, -high, 0)
         if self.standard_error == 0:
-            return 1.0 if self.value == 0 else 0.0
-        t_statistic = abs(self.value) / self.standard_error
+            return 1.0 if distance == 0 else 0.0
+        t_statistic = distance / self.standard_error
         return 2 * float(special.stdtr(self.degrees_of_freedom, -t_statistic))
+
+
+class System(NamedTuple):
+    passage_sums: np.ndarray  # (seeds, passages) sums of F1
+    is_fixed: bool = False  # it has one set of answers, and so no seed noise to estimate
+    selection_bound: float = 0  # the F1 that a choice of checkpoint without a cross-fit may add
+    trial_count: int = 0  # among which these questions chose its settings
 
 
 class PairedScores:
     """Configurations scored on the same questions, which are clustered by passage."""
 
-    def __init__(
-        self,
-        passage_sums: Sequence[np.ndarray],
-        question_counts: np.ndarray,
-        is_fixed: Sequence[bool] = (),
-    ) -> None:
-        """`passage_sums` has, for each configuration, (seeds, passages) sums of F1.
-
-        A fixed system has one set of answers, and no seed noise to estimate.
-        """
-        self.is_fixed = np.array(is_fixed or [False] * len(passage_sums))
+    def __init__(self, systems: Sequence[System], question_counts: np.ndarray) -> None:
+        passage_sums = [system.passage_sums for system in systems]
+        self.systems = systems
+        self.is_fixed = np.array([system.is_fixed for system in systems])
         total_count = question_counts.sum()
         self.run_scores = [sums.sum(axis=1) / total_count for sums in passage_sums]
         self.seed_counts = np.array([len(scores) for scores in self.run_scores])
@@ -82,13 +94,6 @@ class PairedScores:
         self._seed_variances, self._unpooled_degrees, self._pooled_degrees = _pool_seed_variances(
             sample_variances, self.seed_counts - 1
         )
-
-    @classmethod
-    def from_tables(
-        cls, tables: Sequence[Sequence[np.ndarray]], is_fixed: Sequence[bool]
-    ) -> "PairedScores":
-        """For each configuration and seed, the stored (2, passages) sums and question counts."""
-        return cls([np.stack(seeds)[:, 0] for seeds in tables], tables[0][0][1], is_fixed)
 
     def get_seed_counts(self, indices: Sequence[int]) -> list[int]:
         """Of those that are not fixed."""
@@ -119,15 +124,41 @@ class PairedScores:
         variance, degrees_of_freedom = components.sum(), 1.0
         if variance:
             degrees_of_freedom = variance**2 / (components**2 / degrees.clip(min=1)).sum()
+        biases = weights * [self.systems[index].selection_bound for index in indices]
+        tuning_bias = self._estimate_tuning_bias(weight_by_index, question_variance)
         return Estimate(
             value=float(weights @ self.means[indices]),
             standard_error=float(variance**0.5) if passage_count > 1 else np.inf,
             degrees_of_freedom=float(degrees_of_freedom),
             covers_seeds=bool((is_fixed | (seed_counts > 1)).all()),
+            upward_bias=float(biases.clip(min=0).sum()) + max(tuning_bias, 0),
+            downward_bias=float((-biases).clip(min=0).sum()) + max(-tuning_bias, 0),
         )
 
+    def _estimate_tuning_bias(
+        self, weight_by_index: dict[int, float], question_variance: float
+    ) -> float:
+        """Return the winner's curse in a difference, from settings that suit these questions.
+
+        The chosen trial leads by the expected maximum of its noise. New seeds remove the seed's
+        share of that lead, and keep the share of the setting-by-question interaction. A single
+        mean shows no such interaction, so it gets no estimate.
+        """
+        if min(weight_by_index.values()) > 0 or not question_variance:
+            return 0
+        interaction_variance = question_variance / 2  # each side has half
+        bias = 0.0
+        for index, weight in weight_by_index.items():
+            if (trial_count := self.systems[index].trial_count) > 1:
+                # Blom's approximation, for standard normal values.
+                expected_maximum = special.ndtri((trial_count - 0.375) / (trial_count + 0.25))
+                deviation = (interaction_variance + self._seed_variances[index]) ** 0.5
+                bias += weight * expected_maximum * interaction_variance / deviation
+        return float(bias)
+
     def estimate_mean(self, *indices: int) -> Estimate:
-        return self.estimate_weighted_sum(dict.fromkeys(indices, 1 / len(indices)))
+        weights = {index: count / len(indices) for index, count in Counter(indices).items()}
+        return self.estimate_weighted_sum(weights)
 
     def estimate_difference(self, first: int, second: int, min_seed_count: int = 0) -> Estimate:
         return self.estimate_weighted_sum({first: 1, second: -1}, min_seed_count)

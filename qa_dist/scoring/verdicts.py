@@ -26,6 +26,12 @@ class Comparison:
     p_value: float | None  # corrected; None if either has a single seed
     verdict: Verdict
 
+    @property
+    def selection_allowance(self) -> float:
+        """Return the F1 by which selection may have favoured the side that leads."""
+        difference = self.difference
+        return difference.upward_bias if difference.value > 0 else difference.downward_bias
+
 
 @dataclass(frozen=True)
 class Family:
@@ -76,17 +82,20 @@ class Family:
         lower, upper = self._get_thresholds(final, self._get_error_share(*pair, count))
         drift = math.sqrt(max(now.standard_error**2 - final.standard_error**2, 1e-12))
 
-        def get_probability_within(bound: float) -> float:
-            return float(ndtr((bound - now.value) / drift) - ndtr((-bound - now.value) / drift))
-
-        lower = min(max(lower, 0), upper)
-        return 1 - get_probability_within(upper) + get_probability_within(lower)
+        low, high = now.unbiased_range
+        lower = min(lower, upper)
+        differs = ndtr((low - upper) / drift) + ndtr((-high - upper) / drift)
+        is_equivalent = ndtr((lower - high) / drift) - ndtr((-lower - low) / drift)
+        return float(differs + max(is_equivalent, 0))
 
     def _judge(self, difference: Estimate, error_share: float) -> Verdict:
         lower, upper = self._get_thresholds(difference, error_share)
-        if abs(difference.value) > upper:
-            return "better" if difference.value > 0 else "worse"
-        return "equivalent" if abs(difference.value) < lower else "undecided"
+        low, high = difference.unbiased_range
+        if low > upper:
+            return "better"
+        if high < -upper:
+            return "worse"
+        return "equivalent" if -lower < low and high < lower else "undecided"
 
     def _get_thresholds(self, difference: Estimate, error_share: float) -> tuple[float, float]:
         """Under the first, two one-sided tests show equivalence; over the second, it differs."""

@@ -37,6 +37,7 @@ class Configuration(Record):
     runs: list[tuple[int, str]]  # seed and directory name; none while it is being tuned
     seed_stages: list[int] = Field(default_factory=list)  # empty if its seeds are fixed
     trials: list[Trial] = Field(default_factory=list)
+    have_all_trials_diverged: bool = False  # so it gets no seeds
     # For an outside system: the directory under predictions/ that has its answers to each set.
     predictions: dict[str, str] = Field(default_factory=dict)
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
+from qa_dist.config.code import hash_training_code
 from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_scored_sets
 from qa_dist.data.prepare import Log
 from qa_dist.data.questions import read_predictions
 from qa_dist.data.sources import find_source
 from qa_dist.errors import InputError, format_suggestion
-from qa_dist.runs.evaluations import has_corrupt_arrays, read_evaluation, write_evaluation
+from qa_dist.runs.evaluations import SCORES, read_evaluation, write_evaluation
+from qa_dist.runs.records import EvaluationResult
 from qa_dist.runs.scored_answers import AnswerKey, ScoredPredictions
 from qa_dist.storage import hash_value
 from qa_dist.sweep.manifest import Configuration
@@ -27,13 +30,19 @@ class OutsideAnswers:
     def directory_name(self) -> str:
         return hash_value([self.file.comparison_key, self.texts])
 
-    def count_answered(self) -> int:
+    @cached_property
+    def scored_texts(self) -> dict[str, str]:
+        """Return the answers to the questions of `file`, by id."""
         corpus = self.file.open_corpus()
-        return sum(corpus.get_record(index).id in self.texts for index in range(len(corpus)))
+        ids = (corpus.get_record(index).id for index in range(len(corpus)))
+        return {key: self.texts[key] for key in ids if key in self.texts}
 
     def store(self, sweep: SweepDirectory) -> None:
+        """Score the answers, unless the same code has done so."""
         directory = sweep.get_predictions_directory(self.directory_name)
-        if not read_evaluation(directory) or has_corrupt_arrays(directory):
+        evaluation = read_evaluation(directory)
+        is_intact = evaluation is not None and evaluation.is_intact
+        if not is_intact or EvaluationResult.read(directory / SCORES).code != hash_training_code():
             key = AnswerKey(self.file.open_corpus(), self.file.scoring)
             answers = ScoredPredictions.from_texts(key, self.texts)
             write_evaluation(directory, answers, self.file.has_answers)
@@ -51,7 +60,7 @@ def plan_system(
     if "dev" not in files:
         raise InputError(f"{origin}: 'dev' is missing")
     texts = {key: read_predictions(find_source(file, site)) for key, file in files.items()}
-    counts = [OutsideAnswers(data["dev"], texts["dev"]).count_answered() for _, data in hosts]
+    counts = [len(OutsideAnswers(data["dev"], texts["dev"]).scored_texts) for _, data in hosts]
     matches = [host for host, count in zip(hosts, counts, strict=True) if count == max(counts)]
     for host, data in matches:
         sets, answers = get_scored_sets(data), {}
@@ -59,7 +68,8 @@ def plan_system(
             if key not in sets:
                 raise InputError(f"{origin}: no set is named {key!r}{format_suggestion(key, sets)}")
             answers[key] = OutsideAnswers(sets[key], texts[key])
-            answered_count, total = answers[key].count_answered(), len(sets[key].open_corpus())
+            answered_count = len(answers[key].scored_texts)
+            total = len(sets[key].open_corpus())
             summary = (
                 f"{files[key]} has {answered_count:,} of the {total:,} ids of {sets[key].name}"
             )

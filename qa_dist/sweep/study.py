@@ -4,24 +4,23 @@ Each call replays the study from its first round, and a decision reads only the 
 before it. So nothing depends on the order of the jobs, or on which process asks.
 """
 
-import math
 from collections import defaultdict
+from functools import cache
 
-import numpy as np
 from pydantic import Field
 
 from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config
 from qa_dist.data.encoded_file import PreparedData, is_test_role
-from qa_dist.runs.evaluations import read_passage_scores
+from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation, read_evaluation
 from qa_dist.runs.identity import hash_inputs
-from qa_dist.runs.run_directory import RunSpec
-from qa_dist.scoring.statistics import PairedScores
+from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.storage import Record
 from qa_dist.sweep.manifest import Configuration, SweepManifest, Trial
+from qa_dist.sweep.pairing import find_shared_runs, pair_scores
 from qa_dist.sweep.seeds import select_next_seed_counts
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
-from qa_dist.sweep.tuning import plan_rungs, select_trials
+from qa_dist.sweep.tuning import plan_rungs, rank_trials
 
 STUDY_FILE = "study.json"
 TUNING_SEED = 1_000_000  # all trials share it, so that they differ only in their settings
@@ -90,6 +89,7 @@ class Replay:
 
     def __init__(self, study: Study, sweep: SweepDirectory) -> None:
         self.study, self.sweep, self._namer = study, sweep, RunNamer(sweep)
+        self._read_result = cache(RunDirectory.read_result)
         self.manifest = study.manifest.model_copy(deep=True)
         self.specs: dict[str, RunSpec] = {}
         self._templates: dict[str, RunTemplate] = {}  # of those whose tuning has ended
@@ -105,50 +105,77 @@ class Replay:
                     self._add_seeds(configuration, count)
 
     def _tune_configuration(self, configuration: Configuration, candidate: Candidate) -> None:
-        survivors, scores = list(range(len(candidate.templates))), dict[int, float]()
-        for rung in plan_rungs(len(survivors)):
-            survivors = select_trials(scores, rung.trial_count) if scores else survivors
-            outcomes = {}
-            for index in survivors:
-                spec = candidate.templates[index].build_trial_spec(
-                    candidate.tuning_seed, rung.fraction
-                )
-                name = self._add_run(f"{configuration.name} trial{index + 1}", spec)
-                configuration.trials[index].runs.append((rung.fraction, name))
-                outcomes[index] = self._read_f1(name)
-            scores = {index: f1 for index, f1 in outcomes.items() if f1 is not None}
-            if len(scores) < len(survivors):
-                self.manifest.has_further_rounds = True
-                return
-        [chosen] = select_trials(scores, 1) if scores else survivors
+        """Add the trials' runs and, once one trial has won, its first seeds."""
+        ranking = list(range(len(candidate.templates)))  # best first, without those that diverged
+        for trial_count, fraction in plan_rungs(len(ranking)):
+            finishers: list[int] = []
+            while ranking and not finishers:  # if a whole rung diverges, the next best replace it
+                entrants, ranking = sorted(ranking[:trial_count]), ranking[trial_count:]
+                scores = self._score_trials(configuration, entrants, fraction)
+                if scores is None:
+                    self.manifest.has_further_rounds = True
+                    return
+                finishers = rank_trials(scores)
+            ranking = finishers + ranking
+        if not ranking:
+            configuration.have_all_trials_diverged = True
+            return
         if configuration.trials:
-            _adopt_trial(configuration, configuration.trials[chosen])
-        self._templates[configuration.name] = candidate.templates[chosen]
+            _adopt_trial(configuration, configuration.trials[ranking[0]])
+        self._templates[configuration.name] = candidate.templates[ranking[0]]
         self._add_seeds(configuration, min(configuration.seed_stages, default=len(candidate.seeds)))
 
+    def _score_trials(
+        self, configuration: Configuration, indices: list[int], fraction: float
+    ) -> dict[int, float] | None:
+        """Add a rung's runs. Once all have ended, return the F1 of those that did not diverge."""
+        candidate = self.study.candidates[configuration.name]
+        runs = {}
+        for index in indices:
+            spec = candidate.templates[index].build_trial_spec(candidate.tuning_seed, fraction)
+            name = self._add_run(f"{configuration.name} trial{index + 1}", spec)
+            configuration.trials[index].runs.append((fraction, name))
+            runs[index] = self.sweep.get_run(name)
+        if not all(map(self._has_ended, runs.values())):
+            return None
+        results = {index: self._read_result(run) for index, run in runs.items()}
+        return {index: result.f1 for index, result in results.items() if result}
+
     def _select_seed_counts(self, group: list[Configuration]) -> list[tuple[Configuration, int]]:
-        """The next stage of those on one dev set, once all their current runs have ended."""
-        if not any(len(each.runs) < max(each.seed_stages, default=0) for each in group):
+        """Return the next stage of those on one dev set, once all their runs have ended."""
+        group = [item for item in group if not item.have_all_trials_diverged]
+        if not any(len(item.runs) < max(item.seed_stages, default=0) for item in group):
             return []
-        f1 = {each.name: [self._read_f1(name) for _, name in each.runs] for each in group}
-        if any(None in f1[each.name] or not self._has_answers(each) for each in group):
+        if not all(map(self._is_round_complete, group)):
             self.manifest.has_further_rounds = True
             return []
-        if not (ranked := [each for each in group if -math.inf not in f1[each.name]]):
+        originals = find_shared_runs(group)
+        rows = [
+            (configuration, evaluations)
+            for configuration in group
+            if configuration.name not in originals
+            and (evaluations := self._read_evaluations(configuration))
+        ]
+        if not rows:
             return []
-        indices = {each.name: index for index, each in enumerate(ranked)}
+        indices = {configuration.name: index for index, (configuration, _) in enumerate(rows)}
+        indices |= {name: indices[other] for name, other in originals.items() if other in indices}
         claims = [
             (indices[claim.better], indices[claim.than])
             for claim in self.manifest.claims
-            if claim.better in indices and claim.than in indices
+            if claim.better in indices
+            and indices.get(claim.than) not in (None, indices[claim.better])
         ]
-        scores = PairedScores.from_tables(
-            [self._read_passage_scores(each) for each in ranked],
-            [bool(each.predictions) for each in ranked],
+        counts = select_next_seed_counts(
+            pair_scores(rows, "dev"),
+            [configuration.seed_stages for configuration, _ in rows],
+            self.manifest.margin,
+            claims,
+            len(self.manifest.claims),
         )
-        stages, claim_count = [each.seed_stages for each in ranked], len(self.manifest.claims)
-        counts = select_next_seed_counts(scores, stages, self.manifest.margin, claims, claim_count)
-        return [(ranked[index], count) for index, count in counts.items()]
+        return [
+            (item, counts[indices[item.name]]) for item in group if indices.get(item.name) in counts
+        ]
 
     def _add_seeds(self, configuration: Configuration, count: int) -> None:
         for seed in self.study.candidates[configuration.name].seeds[
@@ -161,32 +188,34 @@ class Replay:
         self.specs.setdefault(name := self._namer.name_run(label, spec), spec)
         return name
 
-    def _read_f1(self, name: str) -> float | None:
-        """None until the run has ended, and minus infinity if it diverged."""
-        run = self.sweep.get_run(name)
-        if result := run.read_result():
-            return result.f1
-        return -math.inf if run.divergence_marker.exists() else None
+    def _has_ended(self, run: RunDirectory) -> bool:
+        return self._read_result(run) is not None or run.divergence_marker.exists()
 
-    def _has_answers(self, configuration: Configuration) -> bool:
-        """False during tuning, and in a dry run for outside predictions that are not stored yet."""
-        if name := configuration.predictions.get("dev"):
-            return self.sweep.get_predictions_directory(name).exists()
-        return bool(configuration.runs)
+    def _is_round_complete(self, configuration: Configuration) -> bool:
+        """Return False during tuning, and in a dry run for predictions that are not stored yet."""
+        if configuration.predictions:
+            return bool(self._read_evaluations(configuration))
+        runs = [self.sweep.get_run(name) for _, name in configuration.runs]
+        return bool(runs) and all(map(self._has_ended, runs))
 
-    def _read_passage_scores(self, configuration: Configuration) -> list[np.ndarray]:
+    def _read_evaluations(self, configuration: Configuration) -> list[Evaluation]:
+        """Return the dev evaluation of each seed, or none if a seed has diverged."""
         if name := configuration.predictions.get("dev"):
-            return [read_passage_scores(self.sweep.get_predictions_directory(name))]
-        return [
-            read_passage_scores(self.sweep.get_run(name).path) for _, name in configuration.runs
+            evaluation = read_evaluation(self.sweep.get_predictions_directory(name))
+            return [evaluation] if evaluation else []
+        runs = [self.sweep.get_run(name) for _, name in configuration.runs]
+        evaluations = [
+            read_dev_evaluation(run, result) for run in runs if (result := self._read_result(run))
         ]
+        return evaluations if len(evaluations) == len(runs) else []
 
 
 def list_future_specs(study: Study, current: SweepManifest, is_most: bool) -> list[RunSpec]:
     """Stand-ins that cost as much as the rounds after `current`, at the least or at the most."""
     specs = []
     for configuration in current.configurations:
-        if not (candidate := study.candidates.get(configuration.name)):
+        candidate = study.candidates.get(configuration.name)
+        if not candidate or configuration.have_all_trials_diverged:
             continue
         trials, templates = configuration.trials, candidate.templates
         reached = max((fraction for trial in trials for fraction, _ in trial.runs), default=0)

@@ -37,7 +37,12 @@ class Range:
             value = self.low * (self.high / self.low) ** quantile
         else:
             value = self.low + (self.high - self.low) * quantile
-        return round(value) if self.is_integer else float(f"{value:.{_SIGNIFICANT_DIGITS}g}")
+        if self.is_integer:
+            return round(value)
+        # A narrow range needs further digits, or its trials would merge.
+        leading_digits = math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))
+        digit_count = _SIGNIFICANT_DIGITS + math.floor(max(leading_digits, 0))
+        return min(max(float(f"{value:.{digit_count}g}"), self.low), self.high)
 
 
 Space = dict[str, list[Any] | Range]
@@ -90,9 +95,9 @@ def count_full_runs(rungs: Sequence[Rung]) -> float:
     return sum(rung.trial_count * (rung.fraction - previous.fraction) for previous, rung in pairs)
 
 
-def select_trials(scores: Mapping[int, float], count: int) -> list[int]:
-    """The best, and of equals the earliest."""
-    return sorted(sorted(scores, key=lambda trial: (-scores[trial], trial))[:count])
+def rank_trials(scores: Mapping[int, float]) -> list[int]:
+    """Return the trials from the highest score down. Ties go to the lower trial index."""
+    return sorted(scores, key=lambda trial: (-scores[trial], trial))
 
 
 def _parse_range(key: str, entry: Any, origin: str) -> Range:

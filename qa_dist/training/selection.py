@@ -7,10 +7,12 @@ from qa_dist.data.encoded_file import PreparedData
 from qa_dist.data.outcomes import OUTCOME
 from qa_dist.model.inference import Predictor
 from qa_dist.model.interface import Featurizer
+from qa_dist.runs.evaluations import sum_by_passage
 from qa_dist.runs.records import Scores
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.scored_answers import ScoredAnswers
 from qa_dist.runs.signals import StopRequest
+from qa_dist.scoring.cross_fit import CrossFit, update_cross_fit
 from qa_dist.training.backends import Backend
 from qa_dist.training.evaluation import Evaluator
 from qa_dist.training.state import TrainingState, copy_weights_to_host
@@ -45,6 +47,10 @@ class ModelSelector:
         train_scores = self.train_evaluator.evaluate(stop).summarise_scores()
         dev_scores = dev.summarise_scores()
 
+        if state.cross_fit or state.best_outcomes is None:
+            passage_sums, _ = sum_by_passage(dev)
+            cross_fit = update_cross_fit(self.get_cross_fit(), passage_sums)
+            state.cross_fit = list(map(torch.tensor, cross_fit))
         state.evaluated_step = state.step
         state.evaluations_since_best += 1
         if dev_scores.f1 > state.best_f1:
@@ -54,6 +60,10 @@ class ModelSelector:
             state.best_outcomes = torch.from_numpy(dev.outcomes.view(np.uint8))
             self.save_best_model()
         return dev, dev_scores, train_scores
+
+    def get_cross_fit(self) -> CrossFit | None:
+        arrays = [tensor.numpy() for tensor in self.state.cross_fit]
+        return CrossFit(*arrays) if arrays else None
 
     def get_best_dev_answers(self) -> ScoredAnswers:
         assert self.state.best_outcomes is not None

@@ -24,6 +24,8 @@ class TrainingState:
     best_step: int = 0
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     best_outcomes: Tensor | None = None  # the bytes of its dev outcomes
+    # The fields of a CrossFit. It stays empty in a run that an earlier release has evaluated.
+    cross_fit: list[Tensor] = field(default_factory=list)
     evaluations_since_best: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
     code: list[str] = field(default_factory=list)  # each version that has trained this run

@@ -122,8 +122,13 @@ class Trainer:
         if self.backend.rank == 0:
             self.selector.save_best_model()
             self.checkpointer.prune(keep_count=1)
-            dev_answers = self.selector.get_best_dev_answers()
-            result = write_result_files(self.run, dev_answers, test_answers, self._build_summary())
+            result = write_result_files(
+                self.run,
+                self.selector.get_best_dev_answers(),
+                self.selector.get_cross_fit(),
+                test_answers,
+                self._build_summary(),
+            )
             self.monitor.show_result(result)
 
     def _log_setup(self) -> None:
