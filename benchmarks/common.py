@@ -15,6 +15,7 @@ from qa_dist.config.site import load_site
 from qa_dist.data.prepare import prepare_data
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
+from qa_dist.runs.schedule import resolve_warmup
 from qa_dist.runs.signals import StopRequest
 from qa_dist.training.trainer import Trainer
 from qa_dist.training.worker import start_backend
@@ -28,6 +29,7 @@ BenchmarkIteration = Callable[[int], float]
 def make_run(directory: Path, preset: str, *overrides: str) -> RunDirectory:
     config = build_config(read_preset(preset) | parse_overrides(overrides))
     data, run = prepare_data(config, load_site(), lambda _: None), RunDirectory(directory)
+    config = resolve_warmup(config, data)
     run.create(RunSpec(config, data, compute_identity(config, data)))
     return run
 

@@ -22,10 +22,9 @@ def load(path: str | Path, device: str | None = None) -> Reader:
 
 def read_answers(sweep_directory: str | Path, on: str = "dev") -> DataFrame:
     """A row for each finished run and each question of the dev set, or of a test set."""
-    from qa_dist.jobs.queue_snapshot import read_runs
     from qa_dist.results.answers import build_answers_table
     from qa_dist.results.leaderboard import build_leaderboard
     from qa_dist.sweep.sweep_directory import SweepDirectory
 
     sweep = SweepDirectory.open(Path(sweep_directory).expanduser())
-    return build_answers_table(build_leaderboard(sweep, read_runs(sweep)), on)
+    return build_answers_table(build_leaderboard(sweep), on)

@@ -94,6 +94,13 @@ def build_parser() -> argparse.ArgumentParser:
     bundle = add_command("bundle", "pack a study for a co-author", "SWEEP_DIR", "OUT")
     bundle.add_argument("--weights", action="store_true", help="add the trained models")
     bundle.add_argument("--data", action="store_true", help="add your data files and the report")
+    bundle.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="add the files of this name that a plug-in reads",
+    )
     compare = add_command("compare", "test whether two configurations differ", "SWEEP_DIR")
     for name in "AB":
         compare.add_argument(name.lower(), metavar=name, help="a name from the leaderboard")

@@ -7,6 +7,7 @@ because some cluster file systems have none, or only within a node.
 import errno
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -14,21 +15,32 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from qa_dist.errors import InputError
 
 FORMAT = 2
 _ABANDONED_AFTER_SECONDS = 24 * 3600  # for a staging path whose writer is on another host
 _LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_STAGING_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{8}\.tmp")
 _write_guards: list[Callable[[], None]] = []
 
 
 class CorruptFileError(InputError):
     """A stored file is not as it was written."""
+
+
+def check_relative_path(text: str) -> str:
+    """Return `text`, or raise ValueError if it could lead out of the directory that it is in."""
+    if Path(text).is_absolute() or ".." in Path(text).parts or not Path(text).parts:
+        raise ValueError(f"{text!r} should be a relative path without '..'")
+    return text
+
+
+RelativePath = Annotated[str, AfterValidator(check_relative_path)]  # a record may be a stranger's
 
 
 class Record(BaseModel):
@@ -149,17 +161,17 @@ def remove_staging_paths(*directories: Path, only_abandoned: bool = True) -> Non
     """Remove what killed writers left or, for the directories' new owner, every staging path."""
     for directory in directories:
         for path in list(directory.glob(".*.tmp")):
+            writer = _STAGING_NAME.fullmatch(path.name)  # any other name is the user's
             with suppress(FileNotFoundError):
-                if not only_abandoned or _is_abandoned(path):
+                if writer and (not only_abandoned or _is_abandoned(path, writer)):
                     remove_atomically(path)
 
 
-def _is_abandoned(staging: Path) -> bool:
+def _is_abandoned(staging: Path, writer: re.Match[str]) -> bool:
     import psutil
 
-    host_hash, _, rest = staging.name.split(".")[-2].partition("-")
-    if host_hash == _get_host_hash():
-        return not psutil.pid_exists(int(rest.partition("-")[0]))
+    if writer["host"] == _get_host_hash():
+        return not psutil.pid_exists(int(writer["pid"]))
     return time.time() - staging.stat().st_mtime > _ABANDONED_AFTER_SECONDS
 
 
@@ -170,6 +182,14 @@ def _get_host_hash() -> str:
 def check_directory_is_empty(path: Path) -> None:
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{str(path)!r} already exists and is not an empty directory")
+
+
+def check_output_file(path: Path, is_earlier_output: Callable[[bytes], object]) -> None:
+    """Raise InputError if writing `path` would replace anything but the same command's output."""
+    if path.exists() and not (path.is_file() and is_earlier_output(path.read_bytes())):
+        raise InputError(
+            f"{str(path)!r} is not an output of this command; move it, or write elsewhere"
+        )
 
 
 def remove_path(path: Path) -> None:
@@ -216,7 +236,11 @@ def hold_lock(path: Path, timeout: float = -1) -> Iterator[None]:
 
 def hash_value(value: object) -> str:
     """A short hash of anything that JSON can hold."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+    return hash_bytes(json.dumps(value, sort_keys=True).encode())
+
+
+def hash_bytes(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
 
 
 def hash_file(path: Path) -> str:

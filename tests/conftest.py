@@ -1,15 +1,20 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from qa_dist.config.site import load_site
 from qa_dist.data import synthetic
-from tests.helpers import ROOT, require_programs
+from qa_dist.errors import DivergenceError
+from qa_dist.jobs.local import LocalScheduler
+from qa_dist.training.worker import train_run
+from tests.helpers import ROOT, StopRequestStub, invoke_cli, require_programs
 
 REAL_SITE = os.environ.get("QA_DIST_SITE")
 
@@ -115,3 +120,34 @@ def cluster(request, start_cluster, monkeypatch):
         monkeypatch.setenv(name, value)
     yield
     subprocess.run(["scancel", "--quiet", "--partition=main,urgent"], check=True)
+
+
+@pytest.fixture
+def project(tiny_config_path, tmp_path, monkeypatch):
+    """Make a directory with the tiny config and its data the working directory, and return it."""
+    directory = shutil.copytree(tiny_config_path.parent, tmp_path / "project")
+    monkeypatch.chdir(directory)
+    monkeypatch.setenv("QA_DIST_PLUGIN_PATH", "")
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    yield directory
+    for name, module in list(sys.modules.items()):  # so that tests can reuse a plug-in's name
+        if str(tmp_path) in repr(module):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def run_sweep(capsys, monkeypatch):
+    """Return a function that runs one round of `qa-dist sweep` within this process."""
+
+    def train_runs(scheduler, request, *_):
+        for run in map(scheduler.sweep.get_run, request.resources):
+            with suppress(DivergenceError):
+                train_run(run, run.read_spec(), StopRequestStub())
+
+    def run(*arguments, grid="grid.yaml", out="sweep"):
+        return invoke_cli(
+            capsys, "sweep", "--grid", grid, "--out", out, "--no-wait", *arguments
+        ).out
+
+    monkeypatch.setattr(LocalScheduler, "submit_jobs", train_runs)
+    return run

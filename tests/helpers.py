@@ -20,6 +20,7 @@ from qa_dist.config.site import Site
 from qa_dist.data.prepare import prepare_data
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
+from qa_dist.runs.schedule import resolve_warmup
 from qa_dist.training import worker
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -91,6 +92,7 @@ class StopRequestStub:
 def build_spec(preset, *overrides, site=None):
     config = build_config(read_preset(str(preset)) | parse_overrides(overrides))
     data = prepare_data(config, site or Site(), print)
+    config = resolve_warmup(config, data)
     return RunSpec(config, data, compute_identity(config, data))
 
 
@@ -157,3 +159,23 @@ def find_processes(module, directory):
 
 def find_worker_processes(directory):
     return find_processes("qa_dist.training.worker", directory)
+
+
+def write_files(directory, contents):
+    for name, text in contents.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+
+
+def read_files(directory):
+    files = filter(Path.is_file, directory.rglob("*"))
+    return {str(file.relative_to(directory)): file.read_bytes() for file in files}
+
+
+def clear_code_caches():
+    """Forget the hashes of plug-ins, which a real launcher reads once."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("qa_dist.config."):
+            for value in vars(module).values():
+                if hasattr(value, "cache_clear") and value.__name__ != "hash_training_code":
+                    value.cache_clear()

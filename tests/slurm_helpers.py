@@ -1,4 +1,4 @@
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 from tests.helpers import read_csv_rows, run_process, wait_until, write_grid
 
@@ -12,7 +12,7 @@ def get_sweep_command(tiny_config_path, output_directory, text="seeds: [1]"):
 
 
 def read_sweep_runs(output_directory):
-    return read_runs(SweepDirectory(output_directory))
+    return poll_runs(SweepDirectory(output_directory))
 
 
 def wait_for_progress(directory, start_count):

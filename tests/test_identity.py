@@ -14,7 +14,7 @@ from qa_dist.data.tokens import TOKENISERS
 from qa_dist.runs.format_1 import SpecResolver, build_format_1_spec
 from qa_dist.runs.identity import compute_identity
 from qa_dist.training.step import DataParallelStep
-from tests.helpers import build_spec, run_process
+from tests.helpers import build_spec, clear_code_caches, run_process, write_files
 
 PLUGIN = '''
 from qa_dist.model.attention import Dot
@@ -102,7 +102,7 @@ def test_run_id_depends_on_questions_not_on_formatting_or_tokenization(
 def test_run_id_depends_on_plugin_logic_not_on_comments(tiny_config_path, tmp_path, monkeypatch):
     def get_plugin_id(source, *overrides):
         (tmp_path / "mine.py").write_text(source)
-        code.hash_logic.cache_clear()
+        clear_code_caches()
         return get_run_id(tiny_config_path, "model.attention=mine:Mine", *overrides)
 
     monkeypatch.chdir(tmp_path)
@@ -139,6 +139,43 @@ def test_only_an_edit_to_the_logic_of_training_code_makes_results_stale(tmp_path
         script = "from qa_dist.config.code import *; print(hash_training_code())"
         return run_process(sys.executable, "-c", script, cwd=tmp_path).stdout.strip()
 
-    assert append_and_hash("report/page.py", "EDITED = True\n") == code.hash_training_code()
-    assert append_and_hash("model/network.py", "# edited\n") == code.hash_training_code()
-    assert append_and_hash("model/network.py", "EDITED = True\n") != code.hash_training_code()
+    original = code.hash_training_code()
+    append_and_hash("report/page.py", "EDITED = True\n")
+    append_and_hash("model/network.py", "# edited\n")
+    for file, message in (
+        ("training/model_checks.py", "the loss is not finite"),
+        ("training/trainer.py", "lower train.lr"),
+    ):
+        path = tmp_path / "qa_dist" / file
+        assert message in path.read_text()
+        path.write_text(path.read_text().replace(message, "reworded"))
+    assert append_and_hash("training/model_checks.py", "EDITED = True\n") == original
+    files = "model/network.py", "runs/scored_answers.py", "runs/evaluations.py"
+    hashes = {append_and_hash(file, "EDITED = True\n") for file in files}
+    assert len(hashes - {original}) == len(files)
+
+
+def test_every_module_that_is_listed_as_neutral_exists():
+    for package, modules in code._NEUTRAL_MODULES.items():
+        assert all((PACKAGE / package / f"{name}.py").is_file() for name in modules.split())
+
+
+@pytest.mark.parametrize(
+    ("module", "expression", "resource"),
+    [
+        ("mine/__init__.py", "with_name('params.json')", "mine/params.json"),
+        ("mine/__init__.py", "parent.glob('*.json')", "mine/params.json"),
+        ("mine/__init__.py", "parent / 'tables'", "mine/tables/a.txt"),
+        ("mine.py", "with_name('params.json')", "params.json"),
+    ],
+)
+def test_run_id_depends_on_the_files_that_a_plugin_names(project, module, expression, resource):
+    def get_id_after_writing(files):
+        write_files(project, files)
+        clear_code_caches()
+        return get_run_id("tiny.yaml", "model.attention=mine:Mine")
+
+    source = f"import pathlib\nPARAMETERS = pathlib.Path(__file__).{expression}\n{PLUGIN}"
+    original = get_id_after_writing({module: source, resource: "1"})
+    assert get_id_after_writing({module.replace(".py", ".md"): "notes"}) == original
+    assert get_id_after_writing({resource: "2"}) != original

@@ -14,7 +14,7 @@ from qa_dist.config.schema import ModelConfig
 from qa_dist.config.site import Site
 from qa_dist.jobs import finalization, reconcile
 from qa_dist.jobs.local import LocalScheduler
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.ranks import Node
 from qa_dist.jobs.supervisor import Supervisor
 from qa_dist.model.attention import Dot, Quadratic
@@ -55,22 +55,22 @@ def test_accounting_explains_a_job_that_has_left_the_queue(create_sweep, install
     assert submission.user == str(os.getuid())  # which needs no account
     install_script("squeue", "true")
     install_script("sacct", "echo '7|OUT_OF_MEMORY'")
-    run = read_runs(sweep)[0]
+    run = poll_runs(sweep)[0]
     assert (run.state, run.cause) == ("failed", "the job ended (OUT_OF_MEMORY)")
     install_script("sacct", "exit 1")
-    assert read_runs(sweep)[0].state == "cancelled"
+    assert poll_runs(sweep)[0].state == "cancelled"
 
 
 def test_a_killed_run_shows_its_saved_step_and_a_full_disk(create_sweep, monkeypatch):
     sweep, _, _ = create_sweep("local")
-    directory = read_runs(sweep)[0].directory
+    directory = poll_runs(sweep)[0].directory
     Attempt(token="a-0", restart=0, number=0, node=0, from_step=0).save(directory)
     directory.write_progress(Progress(step=0))
     directory.get_checkpoint_path(60).mkdir(parents=True)
-    run = read_runs(sweep)[0]
+    run = poll_runs(sweep)[0]
     assert (run.state, run.cause, run.step) == ("stopped", "it was killed", 60)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    assert read_runs(sweep)[0].cause == "the disk is full"
+    assert poll_runs(sweep)[0].cause == "the disk is full"
 
 
 def test_an_exclusive_gpu_without_mps_takes_one_run(create_sweep, install_script, monkeypatch):
@@ -100,7 +100,7 @@ def test_rerun_starts_only_the_matching_runs_from_step_0(create_sweep):
     for name in shorter_plan.specs:
         sweep.get_run(name).get_checkpoint_path(8).mkdir(parents=True)
     _, plan, _ = create_sweep("local")
-    runs = read_runs(sweep)
+    runs = poll_runs(sweep)
     reconcile._create_runs(sweep, plan, reconcile.decide_actions(runs, "seed=1"))
     predecessors = [run.directory.read_manifest().predecessors for run in runs]
     assert predecessors == [[], [list(shorter_plan.specs)[1]]]

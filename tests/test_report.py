@@ -10,7 +10,6 @@ from playwright.sync_api import expect, sync_playwright
 from benchmarks.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.data import synthetic
-from qa_dist.jobs.queue_snapshot import read_runs
 from qa_dist.report.page import write_report
 from qa_dist.sweep.sweep_directory import SweepDirectory
 from tests.helpers import require_programs
@@ -31,7 +30,7 @@ def build_report(directory, grid, get_accuracy):
     grid = {"base": "demo", "data.dev": "dev.json", "seeds": [1, 2]} | grid
     (directory / "grid.yaml").write_text(yaml.safe_dump(grid, sort_keys=False))
     simulate_sweep(directory / "grid.yaml", directory, get_accuracy, Site())
-    write_report(SweepDirectory(directory), read_runs)
+    write_report(SweepDirectory(directory))
     return directory / "report.html"
 
 

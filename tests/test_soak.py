@@ -8,7 +8,7 @@ from subprocess import TimeoutExpired
 import psutil
 import pytest
 
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.storage import get_cache_root
 from qa_dist.sweep.sweep_directory import SweepDirectory
 from tests.helpers import (
@@ -100,7 +100,7 @@ def test_results_after_many_kills_equal_an_uninterrupted_sweep(
         for directory in directories
     )
     assert actual_scores == expected_scores
-    runs, reference_runs = (read_runs(SweepDirectory(directory)) for directory in directories)
+    runs, reference_runs = (poll_runs(SweepDirectory(directory)) for directory in directories)
     for actual, expected in zip(runs, reference_runs, strict=True):
         assert_same_run(actual.directory, expected.directory)
     assert any(run.read_result().restarts for run in list_runs(output_directory))

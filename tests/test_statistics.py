@@ -3,6 +3,8 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import measure_rates
+from benchmarks.selection import NULL_SCENARIOS, measure_verdicts
+from qa_dist.scoring.cross_fit import update_cross_fit
 from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
 from qa_dist.sweep.seeds import select_next_seed_counts
@@ -78,3 +80,29 @@ def test_perfectly_correlated_questions_count_as_one():
 def test_identical_results_have_a_p_value_of_one():
     scores = np.full((2, 10), 100.0)
     assert PairedScores([System(scores)] * 2, np.ones(10)).estimate_difference(0, 1).p_value == 1
+
+
+@pytest.mark.parametrize("title", list(NULL_SCENARIOS)[:4])
+def test_selecting_a_checkpoint_gives_false_verdicts_only_without_the_correction(title):
+    shares = measure_verdicts(NULL_SCENARIOS[title], study_count=40)
+    assert shares["uncorrected"]["better"] > 0.25
+    assert shares["10 seeds"]["better"] + shares["10 seeds"]["worse"] < 0.15
+
+
+def test_a_fold_is_scored_at_the_evaluation_that_the_other_folds_choose():
+    steady = np.full(20, 50.0)
+    lucky = steady - 1
+    lucky[3] = 100
+    cross_fit = update_cross_fit(update_cross_fit(None, steady), lucky)
+    assert cross_fit.passage_sums.tolist() == [50 if index % 10 == 3 else 49 for index in range(20)]
+
+
+def test_tuning_one_side_costs_more_than_tuning_both():
+    def get_p_value(*trial_counts):
+        systems = build_scores([60, 58], 0.1, 10).systems
+        pairs = zip(systems, trial_counts, strict=True)
+        tuned = [system._replace(trial_count=count) for system, count in pairs]
+        return PairedScores(tuned, np.ones(400)).estimate_difference(0, 1).p_value
+
+    assert get_p_value(12, 0) > 10 * get_p_value(0, 0)
+    assert get_p_value(12, 12) == pytest.approx(get_p_value(0, 0))

@@ -12,7 +12,6 @@ import qa_dist
 from benchmarks.simulated import simulate_run
 from qa_dist.config.site import Site
 from qa_dist.data import synthetic
-from qa_dist.jobs.local import LocalScheduler
 from qa_dist.sweep.grid import expand_grid
 from qa_dist.sweep.plan import make_plan
 from qa_dist.sweep.study import TUNING_SEED
@@ -121,28 +120,6 @@ def test_excluded_seeds_end_the_stages_and_options_keep_their_type(tmp_path):
     ).points
     [trial] = sample_trials(point.search.space, 1)
     assert list(map(type, trial.values())) == [float, int]
-
-
-def test_a_bundle_has_no_hidden_file_or_setup_line_and_its_grid_finds_its_data(
-    tiny_config_path, tmp_path, capsys, monkeypatch
-):
-    shutil.copytree(tiny_config_path.parent, tmp_path / "project/data")
-    (package := tmp_path / "project/grids/secretive").mkdir(parents=True)
-    (package / "__init__.py").write_text("from qa_dist.model.attention import Dot")
-    (package / ".env").write_text("TOKEN=1")
-    grid = write_grid(
-        package.parent, "demo", "data.dev: ../data/dev.json\nmodel.attention: secretive:Dot"
-    )
-    monkeypatch.setattr(LocalScheduler, "submit_jobs", lambda *_: None)
-    monkeypatch.setenv("QA_DIST_PLUGIN_PATH", "")
-    options = "--grid", grid, "--out", tmp_path / "sweep", "--no-wait"
-    invoke_cli(capsys, "sweep", *options, "cluster={setup: [export TOKEN=1]}")
-    invoke_cli(capsys, "bundle", tmp_path / "sweep", bundle := tmp_path / "bundle", "--data")
-    assert not [
-        path for path in bundle.rglob("*") if path.is_file() and b"TOKEN" in path.read_bytes()
-    ]
-    [point] = expand_grid(str(bundle / "source/grids/grid.yaml"), {}, {}).points
-    assert point.config.data.dev == str(bundle / "source/grids/../data/dev.json")
 
 
 def test_a_dry_run_gives_the_least_and_the_most(tmp_path, capsys):

@@ -4,7 +4,7 @@ import mlflow
 import pytest
 
 from qa_dist.runs.run_directory import RunDirectory
-from tests.helpers import run_cli
+from tests.helpers import run_cli, write_grid
 
 
 @pytest.mark.slow
@@ -31,3 +31,14 @@ def test_a_continued_run_logs_to_one_mlflow_run_and_to_wandb(
     assert len({log.name for log in logs}) == 1
     assert all(b"dev/f1" in log.read_bytes() for log in logs)
     assert not list(run.path.glob("events.*"))
+
+
+@pytest.mark.slow
+def test_a_repeated_run_is_a_new_wandb_run(project, monkeypatch):
+    variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(project)}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    grid = write_grid(project, "tiny.yaml", "train: {trackers: wandb, epochs: 1}")
+    run_cli("sweep", "--grid", grid)
+    run_cli("sweep", "--grid", grid, "--rerun", "*")
+    assert len({log.name for log in project.rglob("offline-run-*/*.wandb")}) == 2

@@ -21,6 +21,6 @@ train:
   optimizer: adam
   lr: 0.002
   schedule: linear
-  warmup_steps: 200
+  warmup_steps: auto
   ema: 0
   eval_every: null

@@ -11,7 +11,7 @@ train:
   weight_decay: 0.01
   lr: 0.0001
   schedule: linear
-  warmup_steps: 100
+  warmup_steps: auto
   clip: 1
   ema: 0
   eval_every: null

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections import defaultdict
 
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.schedulers import create_scheduler
 from qa_dist.results.leaderboard import refresh_leaderboard
 from qa_dist.sweep.job_records import get_cancel_marker, read_assignment
@@ -20,7 +20,7 @@ def cancel_runs(sweep: SweepDirectory, pattern: str) -> None:
     """Supervisors stop the runs that are marked. A job that has no other run is cancelled."""
     manifest = sweep.read_manifest()
     manifest.configurations += _find_orphaned_runs(sweep, manifest)
-    runs = read_runs(sweep, manifest)
+    runs = poll_runs(sweep, manifest)
     selected = {run.directory for run in filter_runs_by_pattern(runs, pattern) if run.is_active}
     active_runs = {run.directory: run for run in runs if run.is_active}.values()
     remaining_jobs = {run.job_id for run in active_runs if run.directory not in selected}
@@ -37,7 +37,8 @@ def cancel_runs(sweep: SweepDirectory, pattern: str) -> None:
         scheduler.cancel_jobs(submission, sorted(emptied_job_ids[token]))
     if not selected:
         print("nothing to cancel: no matching run is queued or running")
-    refresh_leaderboard(sweep, read_runs)
+    poll_runs(sweep)
+    refresh_leaderboard(sweep)
 
 
 def _find_orphaned_runs(sweep: SweepDirectory, manifest: SweepManifest) -> list[Configuration]:

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-from qa_dist.jobs.queue_snapshot import read_runs
 from qa_dist.results.comparison import compare_configurations
 from qa_dist.results.leaderboard import build_leaderboard
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -10,5 +9,5 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 
 def run_command(options: Namespace) -> None:
     sweep = SweepDirectory.open(options.sweep_dir)
-    leaderboard = build_leaderboard(sweep, read_runs(sweep))
+    leaderboard = build_leaderboard(sweep)
     print(compare_configurations(leaderboard, (options.a, options.b), options.on, options.json))

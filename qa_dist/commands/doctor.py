@@ -18,7 +18,7 @@ from qa_dist.commands.sweep import plan_sweep
 from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site, load_site
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.reconcile import reconcile_sweep
 from qa_dist.jobs.schedulers import create_scheduler
 from qa_dist.jobs.slurm.queue import get_cluster_options, run_slurm_command
@@ -80,7 +80,7 @@ def _wait_for_test_runs(sweep: SweepDirectory, sends_requeue_signal: bool) -> li
     """The signal is the one that precedes a time limit, and goes to the first run."""
     started_at = time.monotonic()
     while True:
-        runs = read_runs(sweep)
+        runs = poll_runs(sweep)
         if not any(run.is_active for run in runs):
             return runs
         if sends_requeue_signal and runs[0].state == "running":

@@ -4,16 +4,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from qa_dist.jobs.schedulers import create_scheduler
-from qa_dist.sweep.run import filter_runs_by_pattern, read_manifest_runs
-from qa_dist.sweep.states import JobStatus
+from qa_dist.sweep.run import filter_runs_by_pattern, read_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
 def run_command(options: Namespace) -> None:
     sweep = SweepDirectory.open(options.sweep_dir)
-    # No state is shown, so logs can be read where the scheduler cannot be asked.
-    runs = read_manifest_runs(sweep, sweep.read_manifest(), lambda *_: JobStatus("stopped"))
-    for run in filter_runs_by_pattern(runs, options.pattern):
+    for run in filter_runs_by_pattern(read_runs(sweep), options.pattern):
         log_files = sorted((run.directory / "logs").glob("*.log"))
         if run.submission and not run.result:
             scheduler = create_scheduler(run.submission.scheduler, sweep)

@@ -3,6 +3,8 @@
 import json
 from argparse import Namespace
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
 import qa_dist
 from qa_dist.config.site import load_site
@@ -10,8 +12,9 @@ from qa_dist.data.cache import read_corpus
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
 from qa_dist.errors import InputError
+from qa_dist.runs.evaluations import PASSAGE_SCORES, SCORES
 from qa_dist.runs.process import configure_allocator
-from qa_dist.storage import write_text
+from qa_dist.storage import check_output_file, write_text
 
 
 def run_command(options: Namespace) -> None:
@@ -34,6 +37,8 @@ def _predict_file(options: Namespace) -> None:
         raise InputError(
             f"--out {str(options.out)!r}: the data and each output need their own file"
         )
+    check_output_file(options.out, partial(_is_earlier_output, options.out, str))
+    check_output_file(no_answer_path, partial(_is_earlier_output, no_answer_path, float))
     configure_allocator()
     reader = qa_dist.load(options.run_dir)
     corpus = read_corpus(QuestionReader(dataset, requires_ids=True), reader.encode_questions)
@@ -45,3 +50,20 @@ def _predict_file(options: Namespace) -> None:
         probabilities = {key: answer.no_answer_probability for key, answer in answers.items()}
         write_text(no_answer_path, json.dumps(probabilities))
         print(f"no-answer probabilities in {no_answer_path}")
+
+
+def _is_earlier_output(path: Path, value_type: type, content: bytes) -> bool:
+    """Recognize a file exactly as this command writes it, unless it belongs to a run."""
+    if path.name.endswith("predictions.json") and any(
+        path.with_name(name).exists() for name in (PASSAGE_SCORES, SCORES)
+    ):
+        return False
+    try:
+        values = json.loads(content)
+    except ValueError:
+        return not content
+    return (
+        isinstance(values, dict)
+        and all(isinstance(value, value_type) for value in values.values())
+        and json.dumps(values).encode() == content
+    )

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import record_job_ends
 from qa_dist.report.figures import write_figures
 from qa_dist.report.page import write_report
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -10,7 +10,8 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 
 def run_command(options: Namespace) -> None:
     sweep = SweepDirectory.open(options.sweep_dir)
-    leaderboard = write_report(sweep, read_runs)
+    record_job_ends(sweep)
+    leaderboard = write_report(sweep)
     print(sweep / "report.html")
     for path in write_figures(leaderboard, options.figures) if options.figures else ():
         print(path)

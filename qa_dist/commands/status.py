@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections import Counter
 from datetime import timedelta
 
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.results.text_tables import format_text_table
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.states import STATES
@@ -14,7 +14,7 @@ _HEADER = ["run", "state", "progress", "left", "best F1", "job", "restarts", "ca
 
 
 def run_command(options: Namespace) -> int:
-    runs = read_runs(SweepDirectory.open(options.sweep_dir))
+    runs = poll_runs(SweepDirectory.open(options.sweep_dir))
     print(format_status_table(runs), format_state_counts(runs), sep="\n")
     return 1 if any(run.state == "failed" for run in runs) else 0
 

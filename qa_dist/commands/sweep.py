@@ -8,7 +8,7 @@ from qa_dist.commands.watch import format_command, print_decision, wait_for_swee
 from qa_dist.config.checks import get_small_batch_warning
 from qa_dist.config.settings import parse_overrides
 from qa_dist.config.site import Site, load_site
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.reconcile import Decision, build_job_request, decide_actions, reconcile_sweep
 from qa_dist.jobs.schedulers import Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
@@ -23,6 +23,7 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 
 def run_command(options: Namespace) -> int:
     sweep = SweepDirectory((options.out or Path("sweeps", Path(options.grid).stem)).absolute())
+    sweep.check_ownership()
     scheduler = create_scheduler(options.cluster, sweep)
     overrides, site = parse_overrides(options.overrides), load_site(options.site)
     grid = expand_grid(options.grid, site.cluster, overrides)
@@ -36,7 +37,7 @@ def run_command(options: Namespace) -> int:
         print_decision(sweep, decision)
 
     supervisor = reconcile_sweep(plan, scheduler, options.rerun, not options.no_wait, announce)
-    refresh_leaderboard(sweep, read_runs)
+    refresh_leaderboard(sweep)
     if options.no_wait:
         print(f"follow it with: {format_command('status', sweep)}")
         return 0
@@ -58,7 +59,7 @@ def plan_sweep(grid: Grid, site: Site, scheduler: Scheduler, is_dry_run: bool = 
 def _preview_sweep(plan: Plan, scheduler: Scheduler, rerun_pattern: str | None) -> None:
     sweep, variables = scheduler.sweep, create_code_snapshot(plan.list_models())
     plan = plan.advance(sweep)
-    decision = decide_actions(read_runs(sweep, plan.manifest), rerun_pattern)
+    decision = decide_actions(poll_runs(sweep, plan.manifest), rerun_pattern)
     for run in decision.runs:
         print(f"{run.state:9} {run.label}  ({run.directory.name})")
     print_decision(sweep, decision)

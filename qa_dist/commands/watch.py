@@ -14,14 +14,13 @@ from rich.live import Live
 from qa_dist.commands.status import format_state_counts, format_status_table
 from qa_dist.errors import RunError
 from qa_dist.jobs.finalization import finalize_sweep_if_inactive
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.reconcile import Decision, continue_study
 from qa_dist.results.formats import print_leaderboard
 from qa_dist.runs.signals import StopRequest
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.states import STATES
-from qa_dist.sweep.study import STUDY_FILE
-from qa_dist.sweep.sweep_directory import SweepDirectory
+from qa_dist.sweep.sweep_directory import STUDY_FILE, SweepDirectory
 
 
 def format_command(name: str, sweep: SweepDirectory) -> str:
@@ -42,7 +41,7 @@ def wait_for_sweep(
             supervisor = continue_study(sweep, is_attached=True, announce=announce)
         else:  # a study that is only being watched must outlive this process
             continue_study(sweep, announce=announce)
-        if not any(run.is_active for run in read_runs(sweep)):
+        if not any(run.is_active for run in poll_runs(sweep)):
             break
     if stop.signal and not supervisor:
         print(
@@ -101,7 +100,7 @@ def _show_runs_until_inactive(
     with Live(console=console, transient=True, auto_refresh=False) as live:
         while not stop.signal:
             try:
-                runs = read_runs(sweep)
+                runs = poll_runs(sweep)
             except RunError as error:  # the scheduler may only be busy
                 print(f"warning: {error}", file=sys.stderr)
             else:

@@ -1,7 +1,6 @@
 """Hash Python source: qa_dist's own, or a plug-in's."""
 
 import ast
-import shutil
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -10,8 +9,16 @@ from qa_dist.config.settings import PACKAGE
 from qa_dist.errors import InputError
 from qa_dist.storage import Record, get_cache_root, hash_file, hash_value, hold_lock
 
-# Only a change to these can change a run's weights or scores.
-_TRAINING_SOURCES = ("data", "model", "runs/schedule.py", "scoring/metrics.py", "training")
+# A change to the logic of these can change a run's weights or scores.
+_RESULT_SOURCES = ("data", "model", "runs", "scoring", "training")
+# Except these, which check, show, locate or supervise. So a new module counts until it is listed.
+_NEUTRAL_MODULES = {
+    "data": "sources synthetic validation",
+    "model": "export reader summary",
+    "runs": "format_1 identity lease mps_clients process records run_directory signals standalone",
+    "scoring": "statistics verdicts",
+    "training": "exits gpu_support metrics model_checks monitor probe trackers watchdog",
+}
 _DOCUMENTED_NODES = ast.Module, ast.ClassDef, ast.FunctionDef
 
 
@@ -39,17 +46,26 @@ def hash_source(source: Path = PACKAGE) -> str:
 def hash_logic(source: Path) -> str:
     """Hash the syntax trees, ignoring comments, docstrings and formatting."""
     files = list_source_files(source)
-    return hash_value([(str(file.relative_to(source)), _normalize_source(file)) for file in files])
+    return hash_value(
+        [(str(file.relative_to(source)), ast.unparse(parse_logic(file))) for file in files]
+    )
 
 
 @cache
 def hash_training_code() -> str:
-    """A result is stale if this has changed. It is cached, because parsing would slow `status`."""
-    sources = [PACKAGE / name for name in _TRAINING_SOURCES]
-    cache_file = get_cache_root() / "code-hashes" / hash_value(list(map(hash_source, sources)))
+    """Hash the logic that decides a result, which is stale once this has changed."""
+    neutral_files = {
+        PACKAGE / package / f"{module}.py"
+        for package, modules in _NEUTRAL_MODULES.items()
+        for module in modules.split()
+    }
+    files = [file for name in _RESULT_SOURCES for file in list_source_files(PACKAGE / name)]
+    files = [file for file in files if file not in neutral_files]
+    # Parsing would slow `status`.
+    cache_file = get_cache_root() / "code-hashes" / hash_value(list(map(hash_file, files)))
     if cached := _CachedHash.read_if_valid(cache_file):
         return cached.logic_hash
-    logic_hash = hash_value(list(map(hash_logic, sources)))
+    logic_hash = hash_value([ast.unparse(_remove_messages(parse_logic(file))) for file in files])
     with suppress(OSError), hold_lock(cache_file.with_name(".lock")):  # the cache may be read-only
         _CachedHash(logic_hash=logic_hash).write(cache_file)
     return logic_hash
@@ -62,19 +78,26 @@ def parse_source(file: Path) -> ast.Module:
         raise InputError(f"{file}: not valid Python: {error}") from None
 
 
-def copy_source(source: Path, directory: Path) -> None:
-    """With a package's other files, such as tables that its code reads."""
-    directory.mkdir(exist_ok=True)
-    if source.is_dir():
-        ignore = shutil.ignore_patterns(".*")  # such as .git, or .env with its credentials
-        shutil.copytree(source, directory / source.name, ignore=ignore, dirs_exist_ok=True)
-    else:
-        shutil.copy2(source, directory)
-
-
-def _normalize_source(file: Path) -> str:
+def parse_logic(file: Path) -> ast.Module:
+    """Return the file's syntax tree without its docstrings."""
     module = parse_source(file)
     for node in ast.walk(module):
         if isinstance(node, _DOCUMENTED_NODES) and ast.get_docstring(node) is not None:
             del node.body[0]
-    return ast.unparse(module)
+    return module
+
+
+def _remove_messages(module: ast.Module) -> ast.Module:
+    """Remove the arguments of raised errors and of logging calls."""
+    for node in ast.walk(module):
+        match node:
+            case (
+                ast.Raise(exc=ast.Call() as call)
+                | ast.Expr(
+                    value=ast.Call(
+                        func=ast.Name("print" | "log") | ast.Attribute(attr="log")
+                    ) as call
+                )
+            ):
+                call.args.clear()
+    return module

@@ -4,13 +4,14 @@ import ast
 import importlib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from qa_dist.config.code import list_source_files, parse_source
+from qa_dist.config.plugin_files import list_plugin_files
 from qa_dist.config.schema import PARTS, ModelConfig
 from qa_dist.config.settings import PACKAGE, list_plugin_directories
 from qa_dist.errors import InputError, format_suggestion
@@ -64,6 +65,22 @@ def find_plugin_sources(configs: Iterable[ModelConfig]) -> list[Path]:
         imported = filter(None, map(find_module_source, _list_imported_names(source)))
         pending |= set(filter(_is_user_source, imported)) - sources
     return sorted(sources, key=lambda source: source.name)
+
+
+def list_option_values(configs: Iterable[ModelConfig]) -> tuple[str, ...]:
+    """Return the strings among the values of `model.options`, any of which may name a file."""
+    values = [value for config in configs for value in config.options.values()]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return tuple(sorted({item for item in items if isinstance(item, str)}))
+
+
+def list_user_files(configs: Collection[ModelConfig]) -> dict[Path, Path]:
+    """Return the files of all plug-ins, by their path in a directory that is on PYTHONPATH."""
+    return {
+        file.relative_to(source.parent): file
+        for source in find_plugin_sources(configs)
+        for file in list_plugin_files(source, list_option_values(configs))
+    }
 
 
 def load_part(part: str, config: ModelConfig, builtins: Mapping[str, Any]) -> Any:

@@ -109,7 +109,7 @@ class TrainConfig(Section):
     lr: PositiveFloat = 0.5
     weight_decay: NonNegativeFloat = 0.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: NonNegativeInt | Literal["auto"] = 0
     clip: NonNegativeFloat = 5.0
     ema: Fraction = 0.999
     eval_every: PositiveInt | None = 50_000

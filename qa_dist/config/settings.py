@@ -9,7 +9,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,6 @@ _NULL_STRINGS = ("", "~", "null", "none", "None")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]+)?")
 MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 1_000_000, 50, 500_000
 PLUGIN_PATH_VARIABLE = "QA_DIST_PLUGIN_PATH"  # in the environment, so that subprocesses have it
-_file_records: list[set[Path]] = []
 _ACCEPTED_FORMS = {
     "cluster.memory_gb": "write gigabytes without a unit, such as 16",
     "cluster.time_minutes": "write whole minutes, such as 720 for 12:00:00",
@@ -75,19 +73,7 @@ def _parse_yaml(source: str | bytes, origin: object) -> Any:
         raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
-@contextmanager
-def record_yaml_files() -> Iterator[set[Path]]:
-    """Collect the user's own files that `read_yaml` reads."""
-    _file_records.append(files := set[Path]())
-    try:
-        yield files
-    finally:
-        _file_records.pop()
-
-
 def read_yaml(path: Path) -> dict[str, Any]:
-    if _file_records and not path.is_relative_to(get_shipped_directory("configs")):
-        _file_records[-1].add(path.parent.resolve() / path.name)
     if path.stat().st_size > MAX_YAML_BYTES:
         raise InputError(f"{path}: the file is over {MAX_YAML_BYTES:,} bytes, which is the limit")
     return require_mapping(_parse_yaml(path.read_bytes(), path), str(path))

@@ -1,6 +1,6 @@
 """Abort a launch whose first runs all fail the same way, before it spends the rest of its grid."""
 
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.sweep.job_records import AbortRecord, JobSubmission, get_abort_file
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -11,7 +11,7 @@ MIN_FAILED_CONFIGURATIONS = 3
 def abort_on_repeated_failure(sweep: SweepDirectory, submission: JobSubmission) -> None:
     launched_runs = [
         run
-        for run in read_runs(sweep)
+        for run in poll_runs(sweep)
         if run.submission and run.submission.launch_id == submission.launch_id
     ]
     if cause := _find_common_failure(launched_runs):

@@ -3,11 +3,10 @@
 import subprocess
 import sys
 
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.results.leaderboard import Leaderboard, refresh_leaderboard
 from qa_dist.storage import get_last_line
-from qa_dist.sweep.study import STUDY_FILE
-from qa_dist.sweep.sweep_directory import SweepDirectory
+from qa_dist.sweep.sweep_directory import STUDY_FILE, SweepDirectory
 
 
 def finalize_sweep_if_inactive(sweep: SweepDirectory) -> tuple[Leaderboard, bool]:
@@ -17,7 +16,8 @@ def finalize_sweep_if_inactive(sweep: SweepDirectory) -> tuple[Leaderboard, bool
     """
     has_succeeded = True
     with sweep.hold_lock("closing"):
-        leaderboard = refresh_leaderboard(sweep, read_runs)
+        poll_runs(sweep)
+        leaderboard = refresh_leaderboard(sweep)
         report = sweep / "report.html"
         inputs = [*sweep.path.glob("*.csv"), *sweep.path.glob(STUDY_FILE)]
         changed_at = max(path.stat().st_mtime_ns for path in inputs)

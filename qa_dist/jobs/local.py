@@ -20,8 +20,7 @@ from qa_dist.jobs.devices import count_runs_per_gpu, list_visible_gpus
 from qa_dist.jobs.schedulers import JobRequest, Scheduler
 from qa_dist.runs.process import count_available_cores
 from qa_dist.runs.signals import StopRequest, defer_signals
-from qa_dist.sweep.job_records import JobSubmission, read_submission
-from qa_dist.sweep.states import JobStatus
+from qa_dist.sweep.job_records import JobStatus, JobSubmission, read_submission
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _MEMORY_BYTES_PER_RUN = 4 << 30

@@ -6,10 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 
 from qa_dist.errors import InputError, RunError
-from qa_dist.jobs.queue_snapshot import read_runs
+from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.schedulers import JobRequest, Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
 from qa_dist.runs.evaluations import Evaluation
@@ -18,8 +17,8 @@ from qa_dist.storage import remove_staging_paths
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
 from qa_dist.sweep.plan import Plan, read_run_manifests
 from qa_dist.sweep.run import Run, filter_runs_by_pattern
-from qa_dist.sweep.study import STUDY_FILE, Study
-from qa_dist.sweep.sweep_directory import SweepDirectory
+from qa_dist.sweep.study import Study
+from qa_dist.sweep.sweep_directory import STUDY_FILE, SweepDirectory
 
 _STOPPING_TIMEOUT_SECONDS = 600
 
@@ -78,15 +77,15 @@ def continue_study(
 
     Unlike a launcher, it retries nothing, and leaves a cancelled or halted study as it is.
     """
-    if not (sweep / STUDY_FILE).exists():
+    if not (sweep / STUDY_FILE).exists() or sweep.has_user_file(STUDY_FILE):
         return None
     with sweep.hold_lock("launch"):
-        if any(run.state not in ("done", "failed", "new") for run in read_runs(sweep)):
+        if any(run.state not in ("done", "failed", "new") for run in poll_runs(sweep)):
             return None
         study = Study.read(sweep / STUDY_FILE)
         plan = Plan(study.manifest, {}, study).advance(sweep)
         _request_evaluations(sweep, plan)
-        decision = decide_actions(read_runs(sweep, plan.manifest), rerun_pattern=None)
+        decision = decide_actions(poll_runs(sweep, plan.manifest), rerun_pattern=None)
         decision = replace(
             decision, to_start=[run for run in decision.to_start if run.state == "new"]
         )
@@ -118,7 +117,7 @@ def _apply_decision(
     submissions = scheduler.plan_submissions(request) if decision.to_start else []
 
     _remove_abandoned_files(sweep, decision.runs)
-    _archive_runs(sweep, decision.to_replace)
+    sweep.archive_paths([run.directory.path for run in decision.to_replace])
     _create_runs(sweep, plan, decision)
     if plan.study:
         fields = {"scheduler": scheduler.name, "variables": variables}
@@ -132,7 +131,7 @@ def _apply_decision(
 
 def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | None) -> Decision:
     started_at = time.monotonic()
-    while (decision := decide_actions(read_runs(sweep, plan.manifest), rerun_pattern)).must_wait:
+    while (decision := decide_actions(poll_runs(sweep, plan.manifest), rerun_pattern)).must_wait:
         elapsed = time.monotonic() - started_at
         if elapsed >= _STOPPING_TIMEOUT_SECONDS:
             run = next(run for run in decision.runs if run.state == "stopping")
@@ -181,14 +180,6 @@ def _remove_abandoned_files(sweep: SweepDirectory, runs: list[Run]) -> None:
         if not run.is_active:
             directories += run.directory.path, run.directory / "attempts"
     remove_staging_paths(*directories)
-
-
-def _archive_runs(sweep: SweepDirectory, runs: list[Run]) -> None:
-    archive = sweep / "replaced" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    for run in runs:
-        if run.directory.path.exists():
-            archive.mkdir(parents=True, exist_ok=True)
-            run.directory.path.rename(archive / run.directory.name)
 
 
 def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:

@@ -11,9 +11,8 @@ if TYPE_CHECKING:  # `--help` imports this module, and must stay fast
     from subprocess import Popen
 
     from qa_dist.config.schema import ClusterConfig
-    from qa_dist.sweep.job_records import JobSubmission
+    from qa_dist.sweep.job_records import JobStatus, JobSubmission
     from qa_dist.sweep.run import Run
-    from qa_dist.sweep.states import JobStatus
     from qa_dist.sweep.sweep_directory import SweepDirectory
 
 SCHEDULERS = {

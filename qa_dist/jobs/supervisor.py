@@ -17,7 +17,6 @@ from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import Devices, count_runs_per_gpu, is_gpu_exclusive, list_visible_gpus
 from qa_dist.jobs.fail_fast import abort_on_repeated_failure
 from qa_dist.jobs.mps import run_mps
-from qa_dist.jobs.queue_snapshot import read_runs
 from qa_dist.jobs.ranks import Node, RankGroup
 from qa_dist.results.leaderboard import refresh_leaderboard
 from qa_dist.runs.process import count_available_cores
@@ -157,4 +156,4 @@ class Supervisor:
             with suppress(OSError, InputError, RunError):
                 if has_failed:
                     abort_on_repeated_failure(self.sweep, self.submission)
-                refresh_leaderboard(self.sweep, read_runs)
+                refresh_leaderboard(self.sweep)

@@ -1,15 +1,24 @@
 """A model directory: weights, settings and vocabulary, none of which can run code when loaded."""
 
+import filecmp
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from qa_dist.config.code import copy_source, hash_logic
-from qa_dist.config.plugins import find_module_source, find_plugin_sources
+from qa_dist.config.code import hash_logic, list_source_files
+from qa_dist.config.plugin_files import list_resource_files
+from qa_dist.config.plugins import (
+    find_module_source,
+    find_plugin_sources,
+    list_option_values,
+    list_user_files,
+)
 from qa_dist.config.schema import ModelConfig
+from qa_dist.config.snapshots import copy_files, is_trusted_source, store_snapshot
 from qa_dist.data.encoded_file import EncodedFile
 from qa_dist.data.vectors import VectorStore
 from qa_dist.data.vocabulary import Vocabulary
@@ -40,11 +49,11 @@ def write_model(
 
 def copy_plugin_sources(model_directory: Path, config: ModelConfig) -> None:
     """The weights are valid only for this version of the plug-ins."""
-    sources = find_plugin_sources([config])
-    if sources and not (model_directory / "plugin").exists():
-        with write_atomically(model_directory / "plugin") as staging:
-            for source in sources:
-                copy_source(source, staging)
+    if files := list_user_files([config]):
+        if not (model_directory / "plugin").exists():
+            copy_files(files, model_directory / "plugin")
+        with suppress(OSError):  # a compute node's cache may be read-only
+            store_snapshot("plugins", files)  # so that the user may load it without PYTHONPATH
 
 
 def find_model_directory(path: Path) -> Path:
@@ -57,10 +66,16 @@ def find_model_directory(path: Path) -> Path:
 
 
 def read_manifest(model_directory: Path) -> ModelManifest:
-    """Raises InputError if the importable plug-ins are not those that trained the model."""
+    """Raises InputError if the importable plug-ins are untrusted, or did not train the model."""
     manifest = ModelManifest.read(model_directory / MANIFEST)
     if (model_directory / "plugin").exists():
-        _check_plugins(model_directory.absolute() / "plugin")
+        _check_plugins(model_directory.absolute() / "plugin", manifest.model)
+    for source in find_plugin_sources([manifest.model]):
+        if not is_trusted_source(source):
+            raise InputError(
+                f"this model would run {source}, with which you have not trained; if you trust "
+                f"that code, put {str(source.parent)!r} on PYTHONPATH"
+            )
     return manifest
 
 
@@ -80,13 +95,13 @@ def open_vectors(model_directory: Path, manifest: ModelManifest) -> VectorStore 
     return manifest.vectors.open_vectors(sweep_copies)
 
 
-def _check_plugins(copy_directory: Path) -> None:
+def _check_plugins(copy_directory: Path, config: ModelConfig) -> None:
     """The copies are never imported from here: whether to run them is the user's decision."""
     for copy in sorted(copy_directory.iterdir()):
-        if copy.name.startswith(".") or copy.name == "__pycache__":
+        if not any(file.suffix == ".py" for file in list_source_files(copy)) or copy.name[0] == ".":
             continue
         source = find_module_source(copy.stem)
-        if source is None or hash_logic(source) != hash_logic(copy):
+        if source is None or not _is_same_plugin(source, copy, config):
             problem = (
                 f"{source} has changed" if source else f"no module {copy.stem!r} is on the path"
             )
@@ -94,3 +109,10 @@ def _check_plugins(copy_directory: Path) -> None:
                 f"{problem}; to use the code that trained this model, put "
                 f"{str(copy_directory)!r} first on PYTHONPATH"
             )
+
+
+def _is_same_plugin(source: Path, copy: Path, config: ModelConfig) -> bool:
+    resources = list_resource_files(copy, list_option_values([config]))
+    names = [file.relative_to(copy.parent) for file in resources]
+    equal_names, *_ = filecmp.cmpfiles(source.parent, copy.parent, names, shallow=False)
+    return hash_logic(source) == hash_logic(copy) and len(equal_names) == len(names)

@@ -1,6 +1,7 @@
 """Draw all the figures of a sweep, and render them for the page or as files."""
 
 import io
+import itertools
 import re
 import warnings
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from qa_dist.report import charts
 from qa_dist.report.series import CURVE_TITLES, Curves
 from qa_dist.results.leaderboard import Leaderboard
 from qa_dist.results.ranking import Entry
-from qa_dist.storage import write_atomically
+from qa_dist.storage import check_output_file, write_atomically
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -31,9 +32,11 @@ _STYLE = {
     "grid.color": "#e8eaed",
     "figure.constrained_layout.use": True,
 }
-_NO_METADATA = {
-    "svg": dict.fromkeys(("Date", "Creator", "Type", "Format")),
-    "pdf": {"CreationDate": None},
+_CREATOR = "qa-dist report"  # it marks the files that this command may replace
+_NO_SVG_METADATA = dict.fromkeys(("Date", "Creator", "Type", "Format"))
+_FILE_METADATA = {
+    "svg": _NO_SVG_METADATA | {"Creator": _CREATOR},
+    "pdf": {"CreationDate": None, "Creator": _CREATOR},
 }
 
 
@@ -62,24 +65,27 @@ def draw_figures(
 
 def write_figures(leaderboard: Leaderboard, directory: Path) -> list[Path]:
     """With several dev sets, the names begin with the set's number in the report."""
-    paths, groups = [], leaderboard.group_by_dev_set()
+    groups = leaderboard.group_by_dev_set()
+    files = {}
     with use_figure_style():
         for number, entries in enumerate(groups, 1):
             prefix = f"{number}-" if len(groups) > 1 else ""
-            for name, figure in draw_figures(
-                leaderboard, entries, list(map(Curves, entries))
-            ).items():
-                for suffix, metadata in _NO_METADATA.items():
-                    paths.append(directory / f"{prefix}{name.replace('_', '-')}.{suffix}")
-                    with write_atomically(paths[-1]) as staging:
-                        figure.savefig(staging, format=suffix, metadata=metadata)
-    return paths
+            figures = draw_figures(leaderboard, entries, list(map(Curves, entries)))
+            for (name, figure), suffix in itertools.product(figures.items(), _FILE_METADATA):
+                files[directory / f"{prefix}{name.replace('_', '-')}.{suffix}"] = figure
+        for path in files:
+            check_output_file(path, lambda content: _CREATOR.encode() in content)
+        for path, figure in files.items():
+            with write_atomically(path) as staging:
+                suffix = path.suffix[1:]
+                figure.savefig(staging, format=suffix, metadata=_FILE_METADATA[suffix])
+    return list(files)
 
 
 def render_inline_svg(figure: Figure) -> Markup:
     """Each series has a `data-series` attribute, since ids would repeat between figures."""
     buffer = io.StringIO()
-    figure.savefig(buffer, format="svg", metadata=_NO_METADATA["svg"])
+    figure.savefig(buffer, format="svg", metadata=_NO_SVG_METADATA)
     svg = re.sub(r'<g id="series-(\d+)"', r'<g data-series="\1"', buffer.getvalue())
     svg = re.sub(r'<g id="[\w.]+_\d+"', "<g", svg[svg.index("<svg") :])
     return Markup(re.sub(r"\s*\n\s*", " ", svg))

@@ -19,13 +19,13 @@ from qa_dist.results.ranking import Entry
 from qa_dist.results.tables import Row
 from qa_dist.storage import write_text
 from qa_dist.sweep.inputs import open_scored_corpus
-from qa_dist.sweep.run import RunReader
+from qa_dist.sweep.publication import remove_directories
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
-def write_report(sweep: SweepDirectory, read_runs: RunReader) -> Leaderboard:
+def write_report(sweep: SweepDirectory) -> Leaderboard:
     with sweep.hold_lock("report"), use_figure_style():
-        leaderboard = refresh_leaderboard(sweep, read_runs)
+        leaderboard = refresh_leaderboard(sweep)
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
             autoescape=True,
@@ -59,7 +59,9 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
         "entries": entries,
         "rows": [row for row in leaderboard.table.rows if row["name"] in names],
         "claims": [row for row in leaderboard.claims_table.rows if row["better"] in names],
-        "trials": [row for row in leaderboard.tuning_table.rows if row["name"] in names],
+        "trials": [
+            remove_directories(row) for row in leaderboard.tuning_table.rows if row["name"] in names
+        ],
         "test_sets": {
             name: rows
             for name in leaderboard.test_set_names

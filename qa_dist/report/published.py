@@ -8,6 +8,7 @@ from qa_dist.config.settings import build_config, read_preset
 from qa_dist.data.sources import is_substitute_file
 from qa_dist.results.ranking import Entry
 from qa_dist.runs.identity import get_run_id_settings
+from qa_dist.sweep.publication import remove_directories
 
 _ANDERSON_SCORES = {  # dev EM and F1, by attention and modeling layers
     ("dot", 0): (29.29, 40.02),
@@ -74,7 +75,7 @@ def find_published_scores(entry: Entry) -> Published | None:
             *filter(is_file_key, paper_settings),
         }
         differences = [
-            f"{key}={settings[key]} (paper: {paper_settings.get(key)})"
+            f"{key}={remove_directories(settings[key])} (paper: {paper_settings.get(key)})"
             for key in differing_keys
             if key in result_keys
         ]

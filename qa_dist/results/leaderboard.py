@@ -12,7 +12,7 @@ from qa_dist.results.ranking import Entry, Ranking, build_entries, group_entries
 from qa_dist.results.tables import Table
 from qa_dist.results.trials import build_tuning_table
 from qa_dist.sweep.manifest import SweepManifest
-from qa_dist.sweep.run import Run, RunReader
+from qa_dist.sweep.run import Run, read_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
@@ -66,8 +66,9 @@ class Leaderboard:
         return build_leaderboard_table(entries, set_name)
 
 
-def build_leaderboard(sweep: SweepDirectory, runs: list[Run]) -> Leaderboard:
+def build_leaderboard(sweep: SweepDirectory) -> Leaderboard:
     manifest = sweep.read_manifest()
+    runs = read_runs(sweep, manifest)
     entries = build_entries(sweep, manifest, runs)
     set_names = dict.fromkeys(name for each in manifest.configurations for name in each.scored_sets)
     rankings = {name: rank_entries(entries, name, manifest.margin) for name in set_names}
@@ -75,16 +76,18 @@ def build_leaderboard(sweep: SweepDirectory, runs: list[Run]) -> Leaderboard:
     return Leaderboard(sweep, manifest, runs, ordered_entries, rankings)
 
 
-def refresh_leaderboard(sweep: SweepDirectory, read_runs: RunReader) -> Leaderboard:
+def refresh_leaderboard(sweep: SweepDirectory) -> Leaderboard:
     """It reads and writes under one lock, so that two runs that end together both appear."""
     with sweep.hold_lock("leaderboard"):
-        leaderboard = build_leaderboard(sweep, read_runs(sweep))
+        leaderboard = build_leaderboard(sweep)
         leaderboard.table.write(sweep / "leaderboard.csv")
         leaderboard.effects_table.write(sweep / "effects.csv")
         for name, table in (
             ("claims", leaderboard.claims_table),
             ("tuning", leaderboard.tuning_table),
         ):
+            if sweep.has_user_file(f"{name}.csv"):
+                continue
             if table.rows:
                 table.write(sweep / f"{name}.csv")
             else:  # an earlier grid may have had some
@@ -93,8 +96,8 @@ def refresh_leaderboard(sweep: SweepDirectory, read_runs: RunReader) -> Leaderbo
     return leaderboard
 
 
-def open_leaderboard(sweep: SweepDirectory, read_runs: RunReader) -> Leaderboard:
+def open_leaderboard(sweep: SweepDirectory) -> Leaderboard:
     """Refreshed, unless the sweep is another user's or is archived."""
     if os.access(sweep.path, os.W_OK):
-        return refresh_leaderboard(sweep, read_runs)
-    return build_leaderboard(sweep, read_runs(sweep))
+        return refresh_leaderboard(sweep)
+    return build_leaderboard(sweep)

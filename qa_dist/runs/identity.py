@@ -4,16 +4,18 @@ Scheme 2 hashes the effective settings, the questions and the logic of any plug-
 scheme 1.
 """
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from qa_dist.config.code import hash_logic
-from qa_dist.config.plugins import find_plugin_sources, list_plugins
+from qa_dist.config.plugin_files import hash_plugin
+from qa_dist.config.plugins import find_plugin_sources, list_option_values, list_plugins
 from qa_dist.config.schema import Config, ModelConfig, Settings, is_file_key
 from qa_dist.data.encoded_file import PreparedData
-from qa_dist.storage import Record, hash_value
+from qa_dist.storage import Record, hash_file, hash_value
 
 _HASH_LENGTH = 10
 # These change how a run is executed or monitored, and its result only by rounding.
@@ -59,7 +61,10 @@ def compute_identity(
             inputs[role] = file.source_key
     inputs |= {"data.tokens": data["train"].tokens, "data.scoring": data["dev"].scoring}
     if sources := find_plugin_sources([config.model]):
-        inputs["plugins"] = {source.name: hash_logic(source) for source in sources}
+        options = list_option_values([config.model])
+        inputs["plugins"] = {source.name: hash_plugin(source, options) for source in sources}
+        if files := list(filter(os.path.isfile, options)):  # which ignores a name that is too long
+            inputs["option_files"] = [hash_file(Path(file)) for file in files]
     return hash_inputs(inputs, config, id_scheme=2)
 
 

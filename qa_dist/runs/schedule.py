@@ -1,12 +1,61 @@
 """The batch, learning rate, EMA decay and evaluation schedule, as pure functions of the step."""
 
 import math
+from typing import NamedTuple
 
-from qa_dist.config.schema import Config
+from qa_dist.config.schema import Config, DataConfig, TrainConfig
 from qa_dist.data.batch_plans import plan_epoch
 from qa_dist.data.corpus import Indices
 from qa_dist.data.encoded_file import PreparedData
 from qa_dist.data.training_set import open_training_set
+from qa_dist.errors import InputError
+
+_AUTO_WARMUP_FRACTION = 0.1
+_MAX_AUTO_WARMUP_STEPS = {"pretrained": 100, "scratch": 200}
+
+
+class TrainingSetSize(NamedTuple):
+    example_count: int
+    question_count: int
+    available_question_count: int  # before `data.max_questions`
+    has_unanswerable_questions: bool
+
+    def count_epoch_steps(self, config: TrainConfig) -> int:
+        """Return the steps of all epochs, before `train.max_steps`."""
+        return config.epochs * math.ceil(self.example_count / config.batch_size)
+
+
+_sizes: dict[object, TrainingSetSize] = {}
+
+
+def measure_training_set(config: DataConfig, data: PreparedData) -> TrainingSetSize:
+    """Return the training set's size. It is cached, because a grid asks for each of its runs."""
+    if (key := (config, *(file.content for file in data.values()))) not in _sizes:
+        training_set = open_training_set(config, data)
+        _sizes[key] = TrainingSetSize(
+            len(training_set.examples),
+            len(training_set.questions),
+            len(training_set.corpus) - sum(training_set.left_out.values()),
+            training_set.has_unanswerable_questions,
+        )
+    return _sizes[key]
+
+
+def resolve_warmup(config: Config, data: PreparedData) -> Config:
+    """Return `config` with a number for `train.warmup_steps`, which the run must get past."""
+    train = config.train
+    step_count = measure_training_set(config.data, data).count_epoch_steps(train)
+    step_count = min(step_count, train.max_steps or step_count)
+    if train.warmup_steps == "auto":
+        limit = _MAX_AUTO_WARMUP_STEPS["pretrained" if config.model.pretrained else "scratch"]
+        warmup_steps = min(limit, math.ceil(_AUTO_WARMUP_FRACTION * step_count) or limit)
+        train = train.model_copy(update={"warmup_steps": warmup_steps})
+    elif train.warmup_steps > step_count > 0:
+        raise InputError(
+            f"train.warmup_steps={train.warmup_steps}: the run has {step_count} steps, so it would "
+            f"never reach train.lr={train.lr}; set train.warmup_steps=auto"
+        )
+    return config.model_copy(update={"train": train})
 
 
 class Schedule:
@@ -37,6 +86,7 @@ class Schedule:
 
     def get_learning_rate(self, step: int) -> float:
         warmup_steps = self.config.warmup_steps
+        assert warmup_steps != "auto"
         if step < warmup_steps:
             return self.config.lr * (step + 1) / warmup_steps
         progress = (step - warmup_steps) / max(self._decay_steps - warmup_steps, 1)

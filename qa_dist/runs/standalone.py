@@ -8,21 +8,19 @@ from qa_dist.config.settings import build_config
 from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import PreparedData
 from qa_dist.errors import InputError
+from qa_dist.runs.evaluations import ANSWER_FILES
 from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import get_run_id_settings
 from qa_dist.runs.process import read_launcher_settings
 from qa_dist.runs.result_files import request_evaluations
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
-from qa_dist.runs.schedule import Schedule
+from qa_dist.runs.schedule import Schedule, resolve_warmup
 
-_OUTPUT_NAMES = {
-    "config.yaml",
-    "result.json",
-    "predictions.json",
-    "metrics.jsonl",
-    "model",
-    "checkpoints",
-}
+_OUTPUT_PATTERNS = (
+    *("config.yaml", "result.json", "progress.json", "metrics.jsonl", "model", "checkpoints"),
+    *("evaluations", "evaluations.json", "test-predictions.json", *ANSWER_FILES),
+    *("events.out.tfevents.*", "mlflow.json", "wandb.json", "diverged", ".owner"),
+)
 
 
 def merge_launcher_settings(settings: Settings, log: Callable[[str], None]) -> Config:
@@ -38,6 +36,7 @@ def locate_run(
     config: Config, data: PreparedData, site: Site, preset_name: str, output_directory: Path | None
 ) -> tuple[RunDirectory, RunSpec]:
     """Without `output_directory`, the run is under ./runs, and named by its preset and id."""
+    config = resolve_warmup(config, data)
     paths = [output_directory] if output_directory else Path("runs").glob("*")
     stored = [manifest for path in paths if (manifest := RunDirectory(path).read_manifest())]
     spec = SpecResolver(stored, site).resolve_spec(config, data)
@@ -75,7 +74,7 @@ def claim_output_directory(run: RunDirectory, spec: RunSpec) -> None:
 def _check_no_outputs(run: RunDirectory) -> None:
     if (run / "run.json").exists():
         raise InputError(f"{run / 'run.json'} is damaged, so the run is unknown; change --out")
-    existing = {path.name for path in run.path.glob("*")} & _OUTPUT_NAMES
+    existing = {path.name for pattern in _OUTPUT_PATTERNS for path in run.path.glob(pattern)}
     if run.lock_file.exists():  # a first start that was killed may have written the config
         existing.discard("config.yaml")
     if existing:

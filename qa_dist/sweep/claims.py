@@ -9,8 +9,12 @@ from qa_dist.sweep.names import find_name
 
 
 def resolve_claims(
-    requests: list[ClaimRequest], configurations: list[Configuration], log: Callable[[str], None]
+    requests: list[ClaimRequest],
+    configurations: list[Configuration],
+    experiments: dict[str, str],
+    log: Callable[[str], None],
 ) -> list[Claim]:
+    """`experiments` has a hash by name, which is equal for configurations that train alike."""
     dev_hashes = {configuration.name: configuration.dev_hash for configuration in configurations}
     claims = []
     for request in dict.fromkeys(requests):
@@ -18,6 +22,8 @@ def resolve_claims(
             better, than = (find_name(each, dev_hashes) for each in (request.better, request.than))
             if better == than or dev_hashes[better] != dev_hashes[than]:
                 raise InputError("they must be two configurations on the same dev set")
+            if better in experiments and experiments[better] == experiments.get(than):
+                raise InputError("they differ in no setting that changes a run")
             claims.append(Claim(better=better, than=than))
         except InputError as error:
             description = f"the claim that {request.better!r} is better than {request.than!r}"

@@ -35,6 +35,7 @@ class Design:
     claims: list[ClaimRequest] = field(default_factory=list)
     predictions: dict[str, dict[str, str]] = field(default_factory=dict)  # files by system and set
     margin: float = DEFAULT_MARGIN
+    revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub name
 
     def add_file(self, grid: dict[str, Any], path: Path, is_narrowed: bool) -> None:
         """Included files come first, so that the including file's margin applies."""
@@ -51,6 +52,7 @@ class Design:
                 key: str(Path(str(resolve_data_path(file, path.parent))).expanduser())
                 for key, file in files.items()
             }
+        self.revisions |= require_mapping(grid.get("revisions"), f"{path}: revisions")
         if "margin" in grid:
             self.margin = _parse_margin(grid["margin"], path)
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from qa_dist.config.settings import (
     locate_file,
     read_preset,
     read_yaml,
-    record_yaml_files,
     require_mapping,
     resolve_file_settings,
 )
@@ -29,11 +28,12 @@ from qa_dist.sweep.design import (
     parse_seed_stages,
     parse_variant_space,
 )
+from qa_dist.sweep.publication import remove_directories
 
 MAX_RUNS = 10_000
-_GRID_KEYS = (
+GRID_KEYS = (
     *("base", "seeds", "axes", "variants", "exclude", "include"),
-    *("tune", "predictions", "claims", "margin"),
+    *("tune", "predictions", "claims", "margin", "revisions"),
 )
 
 
@@ -55,7 +55,6 @@ class Grid:
     path: Path
     points: list[GridPoint]
     design: Design
-    user_files: list[Path]  # the grids and configs that were read, except the shipped ones
 
     @property
     def name(self) -> str:
@@ -83,13 +82,19 @@ def expand_grid(grid: str, defaults: Settings, overrides: Settings) -> Grid:
     groups = (
         _expand_file(path, defaults, overrides | seed, (), design) for seed in _combine_axes(seeds)
     )
-    with record_yaml_files() as user_files:
-        points = list(itertools.islice(itertools.chain.from_iterable(groups), MAX_RUNS + 1))
+    points = list(itertools.islice(itertools.chain.from_iterable(groups), MAX_RUNS + 1))
     if len(points) > MAX_RUNS:
         raise InputError(f"{path}: the grid has over {MAX_RUNS:,} runs, which is the limit")
     if not points:
         raise InputError(f"{path}: `exclude` leaves no runs")
-    return Grid(path, points, design, sorted(user_files))
+    return Grid(path, [_pin_revision(point, design.revisions) for point in points], design)
+
+
+def _pin_revision(point: GridPoint, revisions: dict[str, str]) -> GridPoint:
+    if (name := point.config.model.pretrained or "") not in revisions:
+        return point
+    pinned = {"model.pretrained": f"{name.partition('@')[0]}@{revisions[name]}"}
+    return replace(point, config=build_config(point.config.to_settings() | pinned))
 
 
 def _expand_file(
@@ -103,10 +108,10 @@ def _expand_file(
         raise InputError(f"{path}: `include` leads back to this file")
     if not (tree := read_yaml(path)):
         raise InputError(f"{path}: the file is empty")
-    grid = {key: tree.pop(key) for key in _GRID_KEYS if key in tree}
+    grid = {key: tree.pop(key) for key in GRID_KEYS if key in tree}
     for key in tree:
         if "." not in key and key not in Config.model_fields:
-            known_keys = (*_GRID_KEYS, *Config.model_fields)
+            known_keys = (*GRID_KEYS, *Config.model_fields)
             raise InputError(f"{path}: unknown key {key!r}{format_suggestion(key, known_keys)}")
     common_settings = resolve_file_settings(tree, path)
     stages = []
@@ -265,4 +270,4 @@ def _format_level(key: str, value: Any) -> str:
         return "+".join(_format_level(key, item) for item in value)
     if is_file_key(key) and value:
         return Path(value).name
-    return value if isinstance(value, str) else str(value).lower()
+    return remove_directories(value) if isinstance(value, str) else str(value).lower()

@@ -7,24 +7,48 @@ Attempts. Each file has one writer, so nodes need no locks for them.
 import itertools
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from qa_dist.runs.run_directory import RunDirectory
-from qa_dist.storage import Record
+from qa_dist.storage import Record, RelativePath
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 # A deferred attempt ran out of GPU memory among packed runs, and is repeated with fewer of them.
 Outcome = Literal["failed", "crashed", "deferred", "stopped", "paused", "finished", "running"]
 _OUTCOMES_BY_SEVERITY = get_args(Outcome)
 
+JobPhase = Literal[
+    "pending",
+    "running",
+    "stopping",
+    "cancelled",
+    "stopped",  # it is gone, or was never submitted
+    "ended",  # the scheduler still lists it, as ended
+    "forgotten",  # it started, and the scheduler no longer lists it
+]
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    phase: JobPhase
+    reason: str = ""  # why it is pending, or how it ended
+    can_requeue: bool = False  # whether it starts again after a signal, as on preemption
+
+
+class JobEnd(Record):
+    """jobs/TOKEN.INDEX.ended: the last status of a job, so that results need no scheduler."""
+
+    status: JobStatus
+
 
 class JobSubmission(Record):
     """jobs/TOKEN.json: jobs submitted together, as a SLURM array or as one local supervisor."""
 
-    token: str  # the launch id, a dash and a number
+    token: RelativePath  # the launch id, a dash and a number
     scheduler: Annotated[str, Field(alias="cluster")]
     jobs: list[list[str]]  # each job's run directory names, in the order that they start
     retries: int
@@ -57,7 +81,7 @@ class JobSubmission(Record):
 class JobAssignment(Record):
     """A run's job.json."""
 
-    token: str
+    token: RelativePath
     index: int  # into the submission's jobs
 
 
@@ -98,6 +122,16 @@ class Attempt(Record):
 
 def read_submission(sweep: SweepDirectory, token: str) -> JobSubmission:
     return JobSubmission.read(sweep.get_job_file(token, "json"))
+
+
+def get_job_end_file(sweep: SweepDirectory, submission: JobSubmission, job_index: int) -> Path:
+    return sweep.get_job_file(f"{submission.token}.{job_index}", "ended")
+
+
+def read_job_status(sweep: SweepDirectory, submission: JobSubmission, job_index: int) -> JobStatus:
+    """Return the job's recorded end or, if it has none, assume that it is running."""
+    end = JobEnd.read_if_valid(get_job_end_file(sweep, submission, job_index))
+    return end.status if end else JobStatus("running")
 
 
 def read_assignment(run: RunDirectory) -> JobAssignment | None:

@@ -1,23 +1,24 @@
 """sweep.json: the grid as last submitted, with the runs that it has called for so far."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from qa_dist.config.schema import Settings
-from qa_dist.storage import Record
+from qa_dist.config.schema import SetName, Settings
+from qa_dist.storage import Record, RelativePath
+from qa_dist.sweep.publication import remove_directories
 
 DEFAULT_MARGIN = 1.0  # in F1 points
 
 
 class ScoredSet(Record):
-    key: str  # scores are comparable only where it is equal
+    key: RelativePath  # scores are comparable only where it is equal
     scoring: str
 
 
 class Trial(Record):
     values: Settings
-    runs: list[tuple[float, str]] = Field(
+    runs: list[tuple[float, RelativePath]] = Field(
         default_factory=list
     )  # each rung's fraction and directory
     is_chosen: bool = False
@@ -28,18 +29,25 @@ class Configuration(Record):
 
     name: str
     dataset: str
-    dev_hash: Annotated[str, Field(alias="dev")]  # as ScoredSet.key
+    dev_hash: Annotated[RelativePath, Field(alias="dev")]  # as ScoredSet.key
     scoring: str = "squad"
-    test_sets: dict[str, ScoredSet] = Field(default_factory=dict)
+    test_sets: dict[SetName, ScoredSet] = Field(default_factory=dict)
     grid: Annotated[str, Field(alias="study")]  # the grid file that defines it
     levels: dict[str, str]  # its value on each axis of that grid
     settings: Settings
-    runs: list[tuple[int, str]]  # seed and directory name; none while it is being tuned
+    runs: list[tuple[int, RelativePath]]  # seed and directory name; none while it is being tuned
     seed_stages: list[int] = Field(default_factory=list)  # empty if its seeds are fixed
     trials: list[Trial] = Field(default_factory=list)
     have_all_trials_diverged: bool = False  # so it gets no seeds
     # For an outside system: the directory under predictions/ that has its answers to each set.
-    predictions: dict[str, str] = Field(default_factory=dict)
+    predictions: dict[str, RelativePath] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _shorten_dataset_name(self) -> Self:
+        """Replace a path, which reports would show, by the file's name and the set's key."""
+        if (short_name := remove_directories(self.dataset)) != self.dataset:
+            self.dataset = f"{short_name} ({self.dev_hash[:4]})"
+        return self
 
     @property
     def scored_sets(self) -> dict[str, ScoredSet]:

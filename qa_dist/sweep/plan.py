@@ -13,10 +13,12 @@ from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.data.prepare import Log, prepare_datasets
 from qa_dist.errors import InputError
 from qa_dist.runs.format_1 import SpecResolver
-from qa_dist.runs.identity import compute_identity, find_inert_keys
+from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
+from qa_dist.runs.schedule import resolve_warmup
 from qa_dist.sweep.claims import resolve_claims
+from qa_dist.sweep.effective_settings import check_axes, hash_experiment, list_effective_keys
 from qa_dist.sweep.grid import Grid, GridPoint
 from qa_dist.sweep.manifest import Configuration, ScoredSet, SweepManifest, Trial
 from qa_dist.sweep.predictions import OutsideAnswers, plan_system
@@ -64,6 +66,10 @@ class _SeedGroup:
 def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     """A study's plan has every seed and no trial, until it is advanced."""
     groups = _group_seeds(grid.points, site, sweep, log)
+    experiments = {
+        name: hash_experiment(group.point, group.first_spec) for name, group in groups.items()
+    }
+    check_axes((groups[name].point, experiments[name]) for name in groups)
     dataset_names = _name_datasets([group.first_spec.data["dev"] for group in groups.values()])
     configurations = [_build_configuration(*item, dataset_names) for item in groups.items()]
     hosts = {each.dev_hash: (each, groups[each.name].first_spec.data) for each in configurations}
@@ -78,7 +84,7 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
         grid=grid.name,
         code=hash_training_code(),
         configurations=configurations,
-        claims=resolve_claims(grid.design.claims, configurations, log),
+        claims=resolve_claims(grid.design.claims, configurations, experiments, log),
         margin=grid.design.margin,
     )
     study = None
@@ -104,7 +110,7 @@ def _group_seeds(
     resolver, namer = SpecResolver(read_run_manifests(sweep).values(), site), RunNamer(sweep)
     groups: dict[tuple[str, str], _SeedGroup] = {}
     for point, data in zip(points, datasets, strict=True):
-        spec = resolver.resolve_spec(point.config, data, point.varied_keys)
+        spec = resolver.resolve_spec(resolve_warmup(point.config, data), data, point.varied_keys)
         group = groups.setdefault((point.name, spec.identity.configuration_hash), _SeedGroup(point))
         group.specs.setdefault(namer.name_run(point.name, spec), spec)
     _check_test_sets(list(groups.values()))
@@ -157,29 +163,40 @@ def _build_configuration(
 def _build_study(
     manifest: SweepManifest, groups: dict[str, _SeedGroup], site: Site, log: Log
 ) -> Study:
-    manifest, candidates = manifest.model_copy(deep=True), {}
+    manifest = manifest.model_copy(deep=True)
+    candidates = {}
+    tuned_keys: set[str] = set()
     for configuration in manifest.configurations:
         if group := groups.get(configuration.name):
-            specs = _sample_specs(group.point, site, log) or [group.first_spec]
+            sampled_specs = _sample_specs(group.point, site, log) or [group.first_spec]
+            # A variant may not read all of the grid's space, as a pretrained one does not.
+            keys = list_effective_keys(group.point.search.space, sampled_specs)
+            tuned_keys.update(keys)
+            specs: dict[str, RunSpec] = {}
+            for spec in sampled_specs:
+                specs.setdefault(hash_experiment(group.point, spec), spec)
             candidates[configuration.name] = Candidate(
                 seeds=[seed for seed, _ in configuration.runs],
-                templates=list(map(RunTemplate.from_spec, specs)),
+                templates=list(map(RunTemplate.from_spec, specs.values())),
             )
             configuration.runs = []
-            keys = list(group.point.search.space)
-            # A variant may not read all of the grid's space, as a pretrained one does not.
-            inert_keys = [find_inert_keys(spec.config, keys) for spec in specs]
-            if space := [key for key in keys if not all(key in each for each in inert_keys)]:
-                configuration.settings |= dict.fromkeys(space)  # unknown until tuning ends
+            if keys:
+                configuration.settings |= dict.fromkeys(keys)  # unknown until tuning ends
                 configuration.trials = [
-                    Trial(values={key: spec.config.to_settings().get(key) for key in space})
-                    for spec in specs
+                    Trial(values={key: spec.config.to_settings().get(key) for key in keys})
+                    for spec in specs.values()
                 ]
+    requested_keys = {key for group in groups.values() for key in group.point.search.space}
+    if inert_keys := requested_keys - tuned_keys:
+        raise InputError(
+            f"tune: {min(inert_keys)} changes no run: its values train the same models on this "
+            "data; remove it"
+        )
     return Study(manifest=manifest, candidates=candidates)
 
 
 def _sample_specs(point: GridPoint, site: Site, log: Log) -> list[RunSpec]:
-    """One for each trial."""
+    """Return a spec for each trial."""
     if not point.search.space:
         return []
     settings = point.config.to_settings()
@@ -187,11 +204,11 @@ def _sample_specs(point: GridPoint, site: Site, log: Log) -> list[RunSpec]:
     configs = [build_config(settings | values) for values in trials]
     for config in configs:
         check_config(config)
-    specs: dict[str, RunSpec] = {}
+    specs = []
     for config, data in zip(configs, prepare_datasets(configs, site, log), strict=True):
-        identity = compute_identity(config, data, point.varied_keys)
-        specs.setdefault(identity.id, RunSpec(config, data, identity))
-    return list(specs.values())
+        config = resolve_warmup(config, data)
+        specs.append(RunSpec(config, data, compute_identity(config, data, point.varied_keys)))
+    return specs
 
 
 def _name_datasets(files: list[EncodedFile]) -> dict[str, str]:

@@ -25,6 +25,7 @@ _MIN_ANSWERED_FRACTION = 0.5  # under this, the file is for another data set
 class OutsideAnswers:
     file: EncodedFile
     texts: dict[str, str]  # by id
+    path: str  # that they were read from
 
     @property
     def directory_name(self) -> str:
@@ -60,14 +61,17 @@ def plan_system(
     if "dev" not in files:
         raise InputError(f"{origin}: 'dev' is missing")
     texts = {key: read_predictions(find_source(file, site)) for key, file in files.items()}
-    counts = [len(OutsideAnswers(data["dev"], texts["dev"]).scored_texts) for _, data in hosts]
+    counts = [
+        len(OutsideAnswers(data["dev"], texts["dev"], files["dev"]).scored_texts)
+        for _, data in hosts
+    ]
     matches = [host for host, count in zip(hosts, counts, strict=True) if count == max(counts)]
     for host, data in matches:
         sets, answers = get_scored_sets(data), {}
         for key in files:
             if key not in sets:
                 raise InputError(f"{origin}: no set is named {key!r}{format_suggestion(key, sets)}")
-            answers[key] = OutsideAnswers(sets[key], texts[key])
+            answers[key] = OutsideAnswers(sets[key], texts[key], files[key])
             answered_count = len(answers[key].scored_texts)
             total = len(sets[key].open_corpus())
             summary = (

@@ -1,21 +1,19 @@
-"""source/: the user's grid, configs, plug-ins and predictions, and how the sweep was launched."""
+"""source/: a portable copy of the grid, configs, plug-ins and predictions, and the launch."""
 
-import os
 import platform
-import shutil
+from collections import defaultdict
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import qa_dist
-from qa_dist.config.code import copy_source, hash_training_code
-from qa_dist.config.plugins import find_plugin_sources
-from qa_dist.data.encoded_file import EncodedFile
-from qa_dist.data.sources import resolve_directory
-from qa_dist.storage import Record, remove_atomically, write_atomically
+from qa_dist.config.code import hash_training_code
+from qa_dist.config.plugins import list_user_files
+from qa_dist.storage import hash_bytes, hash_file, write_atomically
 from qa_dist.sweep.grid import Grid
-from qa_dist.sweep.inputs import list_own_files
+from qa_dist.sweep.launch_record import UNEDITED_DIRECTORY, DataRecord, Launch
 from qa_dist.sweep.plan import Plan
+from qa_dist.sweep.portable_study import PortableStudy
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _PACKAGES = (
@@ -24,62 +22,61 @@ _PACKAGES = (
 )
 
 
-class DataRecord(Record):
-    file: EncodedFile
-    paths: list[str]  # of the user's own files under source/, if they were near the grid
-
-
-class Launch(Record):
-    """source/launch.json."""
-
-    grid: str  # a shipped grid's name, or a path under source/
-    overrides: list[str]  # without those of the cluster
-    versions: dict[str, str]
-    data: list[DataRecord]
-
-
 def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: list[str]) -> None:
-    """The files keep their paths relative to each other, so that the copied grid works."""
-    predictions = [
-        Path(file) for each in grid.design.predictions.values() for file in each.values()
-    ]
-    files = [resolve_directory(file) for file in (*grid.user_files, *predictions)]
-    roles_and_files = (pair for data in plan.list_datasets() for pair in data.items())
-    data_files = [
-        (file, [] if role == "pretrained" else list_own_files(file))
-        for role, file in {pair[1].source_key: pair for pair in roles_and_files}.values()
-    ]
-    root = _find_root(files, [path for _, paths in data_files for path in paths])
-    grid_file = resolve_directory(grid.path)
-    grid_path = grid_file.relative_to(root) if grid_file in files else None
+    predictions = defaultdict[str, dict[str, str]](dict)
+    for answers in plan.outside_answers:
+        predictions[answers.path] |= answers.scored_texts
+    files = {
+        file.name: (role, file) for data in plan.list_datasets() for role, file in data.items()
+    }
+    encoders = [data["pretrained"] for data in plan.list_datasets() if "pretrained" in data]
+    revisions = {
+        encoder.name: encoder.file.rpartition("@")[2]
+        for encoder in encoders
+        if not Path(encoder.name).is_absolute()
+    }
+    study = PortableStudy(grid.path, predictions, revisions)
+    plugin_files = list_user_files(plan.list_models())
+    study.files |= {str(target): file.read_bytes() for target, file in plugin_files.items()}
+    study.inputs |= {file.parent.resolve() / file.name for file in plugin_files.values()}
+
+    data = []
+    for role, file in files.values():
+        if role != "pretrained":
+            data.append(DataRecord(file=file, paths=study.locate_data(file)))
+        elif Path(file.name).is_absolute():
+            data.append(DataRecord(file=file, paths=[f"{study.locate_path(Path(file.name))}/"]))
+        else:
+            data.append(DataRecord(file=file, paths=[]))
     launch = Launch(
-        grid=str(grid_path or grid.name),
-        overrides=[each for each in overrides if not each.startswith("cluster")],
+        grid=study.grid,
+        overrides=study.rewrite_overrides(overrides),
         versions=_read_versions(),
-        data=[
-            DataRecord(file=file, paths=_make_relative(paths, root)) for file, paths in data_files
-        ],
+        data=data,
+        files={path: hash_bytes(content) for path, content in study.files.items()},
+        resources=[str(path) for path in plugin_files if path.suffix != ".py"],
     )
-    with write_atomically(sweep / "source") as staging:
-        launch.write(staging / "launch.json")
-        for file in files:
-            (target := staging / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
-        for source in find_plugin_sources(plan.list_models()):
-            copy_source(source, staging / (grid_path or Path()).parent)
-        remove_atomically(sweep / "source")
+    _update_files(sweep, study)
+    launch.write(sweep.launch_file)
 
 
-def _find_root(files: list[Path], data_paths: list[Path]) -> Path:
-    """The common directory of `files`, and of the data that a path such as ../data could reach."""
-    root = Path(os.path.commonpath([file.parent for file in files] or [Path.cwd()]))
-    nearby = [path.parent for path in data_paths if path.is_relative_to(root.parent.parent)]
-    return Path(os.path.commonpath([root, *nearby]))
-
-
-def _make_relative(paths: list[Path], root: Path) -> list[str]:
-    is_inside = all(path.is_relative_to(root) for path in paths)
-    return [str(path.relative_to(root)) for path in paths] if is_inside else []
+def _update_files(sweep: SweepDirectory, study: PortableStudy) -> None:
+    """Replace the previous launch's files, and lose none that the user has added or edited."""
+    directory = sweep.launch_file.parent.resolve()
+    previous = Launch.read_if_valid(sweep.launch_file)
+    for path, digest in (previous.files or {}).items() if previous else ():
+        for file in (directory / path, directory / UNEDITED_DIRECTORY / path):
+            if file not in study.inputs and file.is_file() and hash_file(file) == digest:
+                file.unlink()
+    for path, content in study.files.items():
+        file = directory / path
+        if file.exists() and file.read_bytes() != content:
+            if file in study.inputs:  # the launch was made from source/ itself
+                file = directory / UNEDITED_DIRECTORY / path
+            else:
+                sweep.archive_paths([sweep.launch_file.parent / path])
+        with write_atomically(file) as staging:
+            staging.write_bytes(content)
 
 
 def _read_versions() -> dict[str, str]:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+from qa_dist.config.code import hash_training_code
+from qa_dist.config.snapshots import is_running_from_snapshot
 from qa_dist.errors import InputError, format_suggestion
 from qa_dist.runs.records import Progress, RunResult
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep import job_records
-from qa_dist.sweep.job_records import JobSubmission
+from qa_dist.sweep.job_records import JobStatus, JobSubmission
 from qa_dist.sweep.manifest import Configuration, SweepManifest
 from qa_dist.sweep.names import matches_pattern
-from qa_dist.sweep.states import ACTIVE_STATES, JobStatus, RunFacts, State, classify_run_state
+from qa_dist.sweep.states import ACTIVE_STATES, RunFacts, State, classify_run_state
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 JobLookup = Callable[[JobSubmission, int], JobStatus]  # by submission and job index
@@ -64,13 +66,19 @@ class Run:
         return max(self.progress.starts - 1, 0) if self.progress else 0
 
 
-RunReader = Callable[[SweepDirectory], list[Run]]  # takes a new snapshot on each call
-
-
-def read_manifest_runs(
-    sweep: SweepDirectory, manifest: SweepManifest, get_job_status: JobLookup
+def read_runs(
+    sweep: SweepDirectory,
+    manifest: SweepManifest | None = None,
+    get_job_status: JobLookup | None = None,
 ) -> list[Run]:
-    """A result is stale unless it was made by `manifest.code` alone."""
+    """Read the runs of `manifest`, by default of the grid as last submitted.
+
+    Without `get_job_status`, a job counts as alive until its end is recorded in the sweep.
+    """
+    manifest = manifest or sweep.read_manifest()
+    get_job_status = get_job_status or partial(job_records.read_job_status, sweep)
+    # A job runs an old copy of the code, so it judges staleness by the latest launch's.
+    current_code = manifest.code if is_running_from_snapshot() else hash_training_code()
 
     @cache
     def find_submission(token: str) -> JobSubmission | None:
@@ -99,7 +107,7 @@ def read_manifest_runs(
             job_index=job_index,
             result=result,
             progress=None if result else directory.read_progress(),
-            is_stale=result is not None and result.code != [manifest.code],
+            is_stale=result is not None and result.code != [current_code],
         )
 
     return list(map(read_run, list_manifest_runs(sweep, manifest)))

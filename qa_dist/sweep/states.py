@@ -3,29 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from qa_dist.sweep.job_records import Outcome
+from qa_dist.sweep.job_records import JobStatus, Outcome
 
 # In order of precedence: a configuration shows the first that any of its runs has.
 State = Literal["failed", "running", "stopping", "queued", "cancelled", "stopped", "new", "done"]
 STATES = get_args(State)
 ACTIVE_STATES = ("running", "stopping", "queued")
-
-JobPhase = Literal[
-    "pending",
-    "running",
-    "stopping",
-    "cancelled",
-    "stopped",  # it is gone, or was never submitted
-    "ended",  # the scheduler still lists it, as ended
-    "forgotten",  # it started, and the scheduler no longer lists it
-]
-
-
-@dataclass(frozen=True)
-class JobStatus:
-    phase: JobPhase
-    reason: str = ""  # why it is pending, or how it ended
-    can_requeue: bool = False  # whether it starts again after a signal, as on preemption
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,6 @@ from qa_dist.sweep.seeds import select_next_seed_counts
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
 from qa_dist.sweep.tuning import plan_rungs, rank_trials
 
-STUDY_FILE = "study.json"
 TUNING_SEED = 1_000_000  # all trials share it, so that they differ only in their settings
 
 

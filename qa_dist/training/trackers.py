@@ -2,6 +2,7 @@
 
 import html
 import os
+import secrets
 from contextlib import nullcontext
 
 from accelerate import tracking
@@ -14,8 +15,8 @@ from qa_dist.storage import Record, get_cache_root, hash_value, hold_lock
 _PROJECT = "qa_dist"
 
 
-class _MlflowRun(Record):
-    """mlflow.json, so that a resumed run continues in the same place."""
+class _TrackedRun(Record):
+    """mlflow.json or wandb.json, so that a resumed run continues and a repeated one does not."""
 
     id: str
 
@@ -72,9 +73,14 @@ def _start_tensorboard(run: RunDirectory) -> tracking.GeneralTracker:
 
 
 def _start_wandb(run: RunDirectory) -> tracking.GeneralTracker:
-    run_id = hash_value(
-        [str(run.path.resolve()), run.read_spec().identity.resume_compatibility_hash]
-    )
+    if stored := _TrackedRun.read_if_valid(run / "wandb.json"):
+        run_id = stored.id
+    elif (run / "wandb").exists() and run.list_checkpoints():  # as an earlier release derived it
+        lineage = run.read_spec().identity.resume_compatibility_hash
+        run_id = hash_value([str(run.path.resolve()), lineage])
+    else:
+        run_id = secrets.token_hex(8)
+    _TrackedRun(id=run_id).write(run / "wandb.json")
     project = os.environ.get("WANDB_PROJECT", _PROJECT)
     tracker = tracking.WandBTracker(project, id=run_id, name=run.name, dir=run.path, resume="allow")
     tracker.start()
@@ -82,12 +88,12 @@ def _start_wandb(run: RunDirectory) -> tracking.GeneralTracker:
 
 
 def _start_mlflow(run: RunDirectory) -> tracking.GeneralTracker:
-    stored = _MlflowRun.read_if_valid(run / "mlflow.json")
+    stored = _TrackedRun.read_if_valid(run / "mlflow.json")
     tracker = tracking.MLflowTracker(_PROJECT, run_id=stored and stored.id, run_name=run.name)
     # Runs that start together would each create the store's tables and the experiment.
     with nullcontext() if stored else hold_lock(get_cache_root() / ".mlflow.lock"):
         tracker.start()
-    _MlflowRun(id=tracker.tracker.info.run_id).write(run / "mlflow.json")
+    _TrackedRun(id=tracker.tracker.info.run_id).write(run / "mlflow.json")
     return tracker
 
 

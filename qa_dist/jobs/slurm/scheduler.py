@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from qa_dist.config.schema import ClusterConfig
+from qa_dist.config.snapshots import is_running_from_snapshot
 from qa_dist.errors import InputError, RunError
 from qa_dist.jobs.schedulers import JobRequest, Scheduler
 from qa_dist.jobs.slurm.queue import (
@@ -21,10 +22,8 @@ from qa_dist.jobs.slurm.queue import (
     run_slurm_command,
 )
 from qa_dist.jobs.slurm.resources import check_sbatch_options, count_runs_per_job, get_slurm_cluster
-from qa_dist.jobs.snapshot import is_running_from_snapshot
 from qa_dist.storage import read_last_line
-from qa_dist.sweep.job_records import JobSubmission
-from qa_dist.sweep.states import JobPhase, JobStatus
+from qa_dist.sweep.job_records import JobPhase, JobStatus, JobSubmission
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _PHASES: dict[str, JobPhase] = {
