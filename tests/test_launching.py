@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import qa_dist
 from qa_dist.commands import site_checks
 from qa_dist.config.schema import ModelConfig
 from qa_dist.errors import InputError, RunError
-from qa_dist.jobs import devices, reconcile
+from qa_dist.jobs import reconcile
 from qa_dist.jobs.slurm import queue
 from qa_dist.jobs.snapshot import create_code_snapshot
 from qa_dist.runs.run_directory import RunDirectory
@@ -25,9 +26,11 @@ from tests.helpers import (
     invoke_cli,
     list_runs,
     read_csv_rows,
+    read_files,
     run_cli,
     run_process,
     train_model,
+    write_files,
     write_grid,
 )
 from tests.test_states import build_runs
@@ -131,7 +134,7 @@ def test_a_pattern_matches_whole_values():
 
 def test_a_job_that_never_stops_is_named_after_a_timeout(monkeypatch):
     monkeypatch.setattr(reconcile, "_STOPPING_TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr(reconcile, "read_runs", lambda *_: build_runs("a1:stopping"))
+    monkeypatch.setattr(reconcile, "poll_runs", lambda *_: build_runs("a1:stopping"))
     with pytest.raises(RunError, match="'a seed=1' is still stopping"):
         reconcile._wait_for_decision(None, reconcile.Plan(None, {}), None)
 
@@ -156,32 +159,14 @@ def test_a_question_that_is_not_text_is_named_by_its_index(tiny_config_path, tmp
         reader.answer_batch(examples)
 
 
-def test_any_file_of_a_plug_in_gives_a_new_snapshot(tmp_path, monkeypatch):
-    (tmp_path / "package").mkdir()
-    (tmp_path / "package/__init__.py").write_text(PLUGIN)
-    monkeypatch.chdir(tmp_path)
-    search_paths = set()
+def test_a_snapshot_has_the_files_that_a_plugin_names_and_no_others(project):
+    files = {"package/__init__.py": f"{PLUGIN}TABLE = 'table.txt'", "package/private.csv": ""}
     for table in ("one", "two"):
-        (tmp_path / "package/table.txt").write_text(table)
-        search_paths.add(
-            create_code_snapshot([ModelConfig(attention="package:Mine")])["PYTHONPATH"]
-        )
-    assert len(search_paths) == 2
-
-
-def test_gpus_are_found_without_nvidia_smi(monkeypatch):
-    class Driver:
-        def cuInit(self, flags):
-            return 0
-
-        def cuDeviceGetCount(self, count):
-            count._obj.value = 2
-            return 0
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(devices.ctypes, "CDLL", lambda name: Driver())
-    assert devices.list_visible_gpus() == ["0", "1"]
+        write_files(project, files | {"package/table.txt": table})
+        search_path = create_code_snapshot([ModelConfig(attention="package:Mine")])["PYTHONPATH"]
+        copies = read_files(Path(search_path.split(os.pathsep)[1]))
+        assert copies.keys() == {"package/__init__.py", "package/table.txt"}
+        assert copies["package/table.txt"] == table.encode()
 
 
 def test_a_build_of_torch_that_cannot_use_the_gpu_is_named_with_its_fix(tmp_path, monkeypatch):

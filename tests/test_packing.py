@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 from unittest.mock import patch
@@ -27,6 +28,7 @@ from tests.helpers import (
     list_runs,
     require_programs,
     run_cli,
+    run_process,
     train_model,
     write_grid,
 )
@@ -160,6 +162,14 @@ def test_auto_packs_fewer_runs_after_one_runs_out_of_memory(tmp_path):
 )
 def test_auto_is_limited_by_memory_and_cores(gigabytes, gpu_count, core_count, expected):
     assert count_runs_per_gpu([Gpu("GPU-0", gigabytes << 30)] * gpu_count, core_count) == expected
+
+
+def test_gpus_are_found_without_nvidia_smi(mock_gpus, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("PATH", "")
+    script = "from qa_dist.jobs.devices import *; print(*list_visible_gpus())"
+    names = run_process(sys.executable, "-c", script).stdout.split()
+    assert [name[:12] for name in names] == ["GPU-00000000", "GPU-01010101"]
 
 
 def test_a_mig_instance_has_its_own_memory_and_takes_one_run(mock_gpus, monkeypatch):

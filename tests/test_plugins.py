@@ -6,11 +6,11 @@ import sys
 import pytest
 
 import qa_dist
-from qa_dist.config import code
 from qa_dist.errors import InputError
 from qa_dist.runs.run_directory import RunDirectory
 from tests.helpers import (
     build_spec,
+    clear_code_caches,
     get_cli_error,
     invoke_cli,
     list_runs,
@@ -146,7 +146,7 @@ def assert_dev_loss_falls(run):
 
 def edit_helper(directory, text):
     (directory / "part_helpers.py").write_text(text)
-    code.hash_logic.cache_clear()
+    clear_code_caches()
 
 
 @pytest.mark.parametrize("settings", [ALL_PARTS, ["model.network=parts:Whole"]])

@@ -94,7 +94,7 @@ def test_a_fold_is_scored_at_the_evaluation_that_the_other_folds_choose():
     lucky = steady - 1
     lucky[3] = 100
     cross_fit = update_cross_fit(update_cross_fit(None, steady), lucky)
-    assert cross_fit.passage_sums.tolist() == [50 if index % 10 == 3 else 49 for index in range(20)]
+    assert cross_fit.passage_sums.tolist() == [50 if index % 5 == 3 else 49 for index in range(20)]
 
 
 def test_tuning_one_side_costs_more_than_tuning_both():

@@ -108,7 +108,9 @@ def test_corrupt_newest_checkpoint_falls_back_to_the_previous_one(
     corrupt_bytes = bytearray((newest / "optimizer.pt").read_bytes())
     corrupt_bytes[len(corrupt_bytes) // 2] ^= 1
     (newest / "optimizer.pt").write_bytes(corrupt_bytes)
-    (newest.parent / ".step-000000005.tmp").mkdir()  # left by a kill during a save
+    (
+        newest.parent / ".step-000000005.0123abcd-1-0123abcd.tmp"
+    ).mkdir()  # left by a kill during a save
     assert train_model(tiny_config_path, tmp_path).read_result().resumed_from_step == int(
         older.name[5:]
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-FOLD_COUNT = 10
+FOLD_COUNT = 5  # with more, the choice is better informed, but the score varies more
 
 
 class CrossFit(NamedTuple):
