@@ -19,10 +19,10 @@ from scipy.stats import norm
 from benchmarks.tables import print_header, print_row
 from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
-from qa_dist.sweep import tuning
-from qa_dist.sweep.design import plan_seed_stages
+from qa_dist.planning import tuning
+from qa_dist.planning.grid_file import plan_seed_stages
 from qa_dist.sweep.manifest import DEFAULT_MARGIN
-from qa_dist.sweep.seeds import select_next_seed_counts
+from qa_dist.planning.seeds import select_next_seed_counts
 
 # The variances sum to one.
 PASSAGE_STD, QUESTION_STD, INTERACTION_STD, RESIDUAL_STD = np.sqrt([0.06, 0.75, 0.02, 0.17])

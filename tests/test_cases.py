@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import qa_dist
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 from tests.helpers import ROOT, build_spec, get_cli_error, invoke_cli, train_model
 
 PREPARE = "prepare", "--config", "tiny.yaml"

@@ -11,7 +11,7 @@ import yaml
 
 from qa_dist.cli import build_parser
 from qa_dist.config.schema import Config
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 from tests.helpers import ROOT, list_runs, read_code_blocks, read_csv_rows, run_cli, run_process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,7 +1,7 @@
 import pytest
 
 from qa_dist.errors import InputError
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 from qa_dist.sweep.job_records import Attempt, find_failure_cause
 from tests.helpers import get_cli_error, invoke_cli, write_grid
 

@@ -13,11 +13,11 @@ import qa_dist
 from qa_dist.commands import site_checks
 from qa_dist.config.schema import ModelConfig
 from qa_dist.errors import InputError, RunError
-from qa_dist.jobs import reconcile
+from qa_dist.control import reconcile
 from qa_dist.jobs.slurm import queue
 from qa_dist.jobs.snapshot import create_code_snapshot
 from qa_dist.runs.run_directory import RunDirectory
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 from qa_dist.sweep.run import filter_runs_by_pattern
 from qa_dist.training import gpu_support
 from tests.helpers import (

@@ -12,14 +12,15 @@ import torch
 from qa_dist.commands.sweep import plan_sweep
 from qa_dist.config.schema import ModelConfig
 from qa_dist.config.site import Site
-from qa_dist.jobs import finalization, reconcile
+from qa_dist.control import advance as finalization
+from qa_dist.control import reconcile
 from qa_dist.jobs.local import LocalScheduler
 from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.ranks import Node
 from qa_dist.jobs.supervisor import Supervisor
 from qa_dist.model.attention import Dot, Quadratic
 from qa_dist.runs.records import Progress
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 from qa_dist.sweep.job_records import Attempt, JobSubmission
 from qa_dist.sweep.sweep_directory import SweepDirectory
 from tests.helpers import invoke_cli, train_model, write_grid

@@ -12,11 +12,11 @@ import qa_dist
 from benchmarks.simulated import simulate_run
 from qa_dist.config.site import Site
 from qa_dist.data import synthetic
-from qa_dist.sweep.grid import expand_grid
-from qa_dist.sweep.plan import make_plan
-from qa_dist.sweep.study import TUNING_SEED
+from qa_dist.planning.grid import expand_grid
+from qa_dist.planning.plan import make_plan
+from qa_dist.planning.study import TUNING_SEED
 from qa_dist.sweep.sweep_directory import SweepDirectory
-from qa_dist.sweep.tuning import BUDGET_SHARE, count_full_runs, plan_rungs, sample_trials
+from qa_dist.planning.tuning import BUDGET_SHARE, count_full_runs, plan_rungs, sample_trials
 from tests.helpers import (
     assert_same_run,
     find_worker_processes,

@@ -19,11 +19,11 @@ from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site, load_site
 from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.jobs.reconcile import reconcile_sweep
+from qa_dist.control.reconcile import reconcile_sweep
 from qa_dist.jobs.schedulers import create_scheduler
 from qa_dist.jobs.slurm.queue import get_cluster_options, run_slurm_command
 from qa_dist.storage import hold_lock
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.sweep_directory import SweepDirectory
 

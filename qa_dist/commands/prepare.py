@@ -6,7 +6,7 @@ from qa_dist.config.checks import check_config
 from qa_dist.config.settings import build_config, parse_overrides, read_preset
 from qa_dist.config.site import load_site
 from qa_dist.data.prepare import prepare_datasets
-from qa_dist.sweep.grid import expand_grid
+from qa_dist.planning.grid import expand_grid
 
 
 def run_command(options: Namespace) -> None:

@@ -9,15 +9,15 @@ from qa_dist.config.checks import get_small_batch_warning
 from qa_dist.config.settings import parse_overrides
 from qa_dist.config.site import Site, load_site
 from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.jobs.reconcile import Decision, build_job_request, decide_actions, reconcile_sweep
+from qa_dist.control.reconcile import Decision, build_job_request, decide_actions, reconcile_sweep
 from qa_dist.jobs.schedulers import Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
 from qa_dist.results.leaderboard import refresh_leaderboard
-from qa_dist.sweep.cost import CostEstimator
-from qa_dist.sweep.grid import Grid, expand_grid
-from qa_dist.sweep.plan import Plan, make_plan
-from qa_dist.sweep.provenance import store_sources
-from qa_dist.sweep.study import list_future_specs
+from qa_dist.planning.cost import CostEstimator
+from qa_dist.planning.grid import Grid, expand_grid
+from qa_dist.planning.plan import Plan, make_plan
+from qa_dist.control.provenance import store_sources
+from qa_dist.planning.study import list_future_specs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 

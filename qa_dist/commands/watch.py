@@ -13,9 +13,9 @@ from rich.live import Live
 
 from qa_dist.commands.status import format_state_counts, format_status_table
 from qa_dist.errors import RunError
-from qa_dist.jobs.finalization import finalize_sweep_if_inactive
+from qa_dist.control.advance import finalize_sweep_if_inactive
 from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.jobs.reconcile import Decision, continue_study
+from qa_dist.control.reconcile import Decision, continue_study
 from qa_dist.results.formats import print_leaderboard
 from qa_dist.runs.signals import StopRequest
 from qa_dist.sweep.run import Run

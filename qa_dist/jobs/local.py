@@ -124,9 +124,9 @@ class LocalScheduler(Scheduler):
 
 def supervise_job(sweep: SweepDirectory, token: str, launcher_pid: int | None) -> None:
     # Imported here, because `status` imports this module and must stay fast.
-    from qa_dist.jobs.finalization import finalize_sweep_if_inactive
+    from qa_dist.control.advance import finalize_sweep_if_inactive
     from qa_dist.jobs.ranks import Node
-    from qa_dist.jobs.reconcile import continue_study
+    from qa_dist.control.reconcile import continue_study
     from qa_dist.jobs.supervisor import Supervisor
 
     stop = StopRequest(launcher_pid)

@@ -15,7 +15,7 @@ from pathlib import Path
 from qa_dist.errors import InputError, LostOwnershipError, RunError
 from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import Devices, count_runs_per_gpu, is_gpu_exclusive, list_visible_gpus
-from qa_dist.jobs.fail_fast import abort_on_repeated_failure
+from qa_dist.control.fail_fast import abort_on_repeated_failure
 from qa_dist.jobs.mps import run_mps
 from qa_dist.jobs.ranks import Node, RankGroup
 from qa_dist.results.leaderboard import refresh_leaderboard

@@ -1,1 +1,1 @@
-"""What to run: the grid, its plan and manifest, the job records, and each run's state."""
+"""A sweep's directory: its manifest, job records and inputs, and its runs as files show them."""

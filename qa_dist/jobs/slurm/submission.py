@@ -10,7 +10,8 @@ import submitit
 
 from qa_dist.errors import InputError
 from qa_dist.jobs.schedulers import JobRequest
-from qa_dist.jobs.slurm import current_job, job
+from qa_dist.jobs.slurm import current_job
+from qa_dist.control import slurm_driver as job
 from qa_dist.jobs.slurm.environment import set_submission_environment
 from qa_dist.jobs.slurm.queue import JOB_PREFIX, read_queue
 from qa_dist.jobs.slurm.resources import get_resource_parameters

@@ -15,9 +15,9 @@ from qa_dist.runs.evaluations import Evaluation
 from qa_dist.runs.result_files import request_evaluations
 from qa_dist.storage import remove_staging_paths
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
-from qa_dist.sweep.plan import Plan, read_run_manifests
+from qa_dist.planning.plan import Plan, read_run_manifests
 from qa_dist.sweep.run import Run, filter_runs_by_pattern
-from qa_dist.sweep.study import Study
+from qa_dist.planning.study import Study
 from qa_dist.sweep.sweep_directory import STUDY_FILE, SweepDirectory
 
 _STOPPING_TIMEOUT_SECONDS = 600

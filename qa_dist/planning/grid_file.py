@@ -8,7 +8,7 @@ from typing import Any
 from qa_dist.config.settings import require_mapping, resolve_data_path
 from qa_dist.errors import InputError, format_suggestion
 from qa_dist.sweep.manifest import DEFAULT_MARGIN
-from qa_dist.sweep.tuning import Space, parse_space
+from qa_dist.planning.tuning import Space, parse_space
 
 DEFAULT_TRIAL_COUNT = 12
 MAX_TRIALS, MAX_SEEDS = 500, 1000

@@ -26,7 +26,7 @@ from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import EncodedFile
 from qa_dist.data.shards import find_dataset
 from qa_dist.data.sources import is_known_name, resolve_directory
-from qa_dist.sweep.grid import GRID_KEYS
+from qa_dist.planning.grid import GRID_KEYS
 from qa_dist.sweep.publication import (
     PUBLIC_CLUSTER_KEYS,
     remove_directories,

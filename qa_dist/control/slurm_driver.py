@@ -1,6 +1,6 @@
 """What runs inside a SLURM job: a supervisor on each node, and then the decision to requeue.
 
-    python -m qa_dist.jobs.slurm.job SWEEP_DIR TOKEN SRUN_STATUS
+    python -m qa_dist.control.slurm_driver SWEEP_DIR TOKEN SRUN_STATUS
 
 That decision is the batch script's last line. So it is made once, after every node has saved or
 died, and whether or not a launcher is alive.
@@ -16,10 +16,10 @@ from pathlib import Path
 import submitit
 
 from qa_dist.errors import InputError, RunError
-from qa_dist.jobs.fail_fast import abort_on_repeated_failure
-from qa_dist.jobs.finalization import finalize_sweep_if_inactive
+from qa_dist.control.fail_fast import abort_on_repeated_failure
+from qa_dist.control.advance import finalize_sweep_if_inactive
 from qa_dist.jobs.ranks import Node
-from qa_dist.jobs.reconcile import continue_study
+from qa_dist.control.reconcile import continue_study
 from qa_dist.jobs.schedulers import JobRequest
 from qa_dist.jobs.slurm.current_job import JOB_INDEX, RESTART_COUNT, read_current_job
 from qa_dist.jobs.slurm.queue import JOB_PREFIX, run_slurm_command

@@ -10,10 +10,10 @@ import qa_dist
 from qa_dist.config.code import hash_training_code
 from qa_dist.config.plugins import list_user_files
 from qa_dist.storage import hash_bytes, hash_file, write_atomically
-from qa_dist.sweep.grid import Grid
+from qa_dist.planning.grid import Grid
 from qa_dist.sweep.launch_record import UNEDITED_DIRECTORY, DataRecord, Launch
-from qa_dist.sweep.plan import Plan
-from qa_dist.sweep.portable_study import PortableStudy
+from qa_dist.planning.plan import Plan
+from qa_dist.planning.portable_study import PortableStudy
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _PACKAGES = (

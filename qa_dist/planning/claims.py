@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from qa_dist.errors import InputError
-from qa_dist.sweep.design import ClaimRequest
+from qa_dist.planning.grid_file import ClaimRequest
 from qa_dist.sweep.manifest import Claim, Configuration
 from qa_dist.sweep.names import find_name
 

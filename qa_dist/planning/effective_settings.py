@@ -9,7 +9,7 @@ from qa_dist.errors import InputError
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.runs.schedule import measure_training_set
 from qa_dist.storage import hash_value
-from qa_dist.sweep.grid import GridPoint
+from qa_dist.planning.grid import GridPoint
 
 _KEYS_READ_WITHOUT_STEPS = ("train.seed", "train.precision", "train.kernels")
 

@@ -18,9 +18,9 @@ from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.storage import Record
 from qa_dist.sweep.manifest import Configuration, SweepManifest, Trial
 from qa_dist.sweep.pairing import find_shared_runs, pair_scores
-from qa_dist.sweep.seeds import select_next_seed_counts
+from qa_dist.planning.seeds import select_next_seed_counts
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
-from qa_dist.sweep.tuning import plan_rungs, rank_trials
+from qa_dist.planning.tuning import plan_rungs, rank_trials
 
 TUNING_SEED = 1_000_000  # all trials share it, so that they differ only in their settings
 

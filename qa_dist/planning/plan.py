@@ -17,14 +17,14 @@ from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import resolve_warmup
-from qa_dist.sweep.claims import resolve_claims
-from qa_dist.sweep.effective_settings import check_axes, hash_experiment, list_effective_keys
-from qa_dist.sweep.grid import Grid, GridPoint
+from qa_dist.planning.claims import resolve_claims
+from qa_dist.planning.effective_settings import check_axes, hash_experiment, list_effective_keys
+from qa_dist.planning.grid import Grid, GridPoint
 from qa_dist.sweep.manifest import Configuration, ScoredSet, SweepManifest, Trial
-from qa_dist.sweep.predictions import OutsideAnswers, plan_system
-from qa_dist.sweep.study import Candidate, Replay, RunTemplate, Study
+from qa_dist.planning.predictions import OutsideAnswers, plan_system
+from qa_dist.planning.study import Candidate, Replay, RunTemplate, Study
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
-from qa_dist.sweep.tuning import sample_trials
+from qa_dist.planning.tuning import sample_trials
 
 
 @dataclass(frozen=True)

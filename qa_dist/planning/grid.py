@@ -21,7 +21,7 @@ from qa_dist.config.settings import (
     resolve_file_settings,
 )
 from qa_dist.errors import InputError, format_suggestion
-from qa_dist.sweep.design import (
+from qa_dist.planning.grid_file import (
     Design,
     Search,
     parse_search,

@@ -1,0 +1,1 @@
+"""What moves a sweep forward: a launch, and the drivers that run inside its jobs."""

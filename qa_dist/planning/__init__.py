@@ -1,0 +1,1 @@
+"""What to run: the grid, its plan, and the tuning and seed policies. It writes nothing."""
