@@ -17,17 +17,17 @@ from scipy.special import ndtri
 from scipy.stats import norm
 
 from benchmarks.tables import print_header, print_row
+from qa_dist.planning import tuning
+from qa_dist.planning.grid_file import SeedRange
+from qa_dist.planning.seeds import select_next_seed_counts
 from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
-from qa_dist.planning import tuning
-from qa_dist.planning.grid_file import plan_seed_stages
 from qa_dist.sweep.manifest import DEFAULT_MARGIN
-from qa_dist.planning.seeds import select_next_seed_counts
 
 # The variances sum to one.
 PASSAGE_STD, QUESTION_STD, INTERACTION_STD, RESIDUAL_STD = np.sqrt([0.06, 0.75, 0.02, 0.17])
 PASSAGE_COUNT, BEST_F1, SEED_STD = 2067, 61, 0.35  # the residuals raise a run's deviation to 0.44
-ADAPTIVE = plan_seed_stages(3, 10)
+ADAPTIVE = SeedRange(min=3, max=10).stages
 SEED_PLANS = {"3 seeds": [3], "10 seeds": [10], "3 to 10 seeds": ADAPTIVE}
 # The gaps to the best of the nine configurations of docs/results/modeling-layers.csv, and three
 # more. A rival is within 1 F1 of the best.

@@ -10,14 +10,14 @@ from qa_dist.config.code import hash_training_code
 from qa_dist.config.schema import Config
 from qa_dist.config.site import Site
 from qa_dist.data.outcomes import OUTCOME
+from qa_dist.planning.grid import expand_grid
+from qa_dist.planning.plan import make_plan
 from qa_dist.runs.evaluations import sum_by_passage
 from qa_dist.runs.records import MetricsLine, TrainingSummary
 from qa_dist.runs.result_files import write_result_files
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.scored_answers import AnswerKey, ScoredAnswers
 from qa_dist.scoring.cross_fit import update_cross_fit
-from qa_dist.planning.grid import expand_grid
-from qa_dist.planning.plan import make_plan
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 GetAccuracy = Callable[[Config], float | None]  # None for a run that never started

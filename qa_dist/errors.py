@@ -27,10 +27,16 @@ class LostOwnershipError(RunError):
     """This process may no longer write to its run or sweep."""
 
 
+def find_close_match(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that `word` is probably a misspelling of, if there is one."""
+    cutoff = min(0.7, 1 - 1 / max(len(word), 2))  # one character of a short word may differ
+    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)
+
+
 def format_suggestion(word: str, known: Iterable[str]) -> str:
-    """An error message suffix that suggests the closest match to `word` in `known`."""
-    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
-    return f"; did you mean {matches[0]!r}?" if matches else ""
+    """Return the end of an error message that suggests a near spelling of `word`."""
+    match = find_close_match(word, known)
+    return f"; did you mean {match!r}?" if match else ""
 
 
 def format_os_error(error: BaseException | None) -> str | None:

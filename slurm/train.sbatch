@@ -24,7 +24,7 @@ job=(python -m qa_dist.jobs.slurm.standalone_job)
 started_at=$(date +%s)
 status=0
 trap : TERM # so that the last lines also run after a preemption
-srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+srun --export=ALL --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     "${job[@]}" launch "$out" "${@:2}" || status=$?
 "${job[@]}" requeue "$out" "$started_at"
 exit "$status"

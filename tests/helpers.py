@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from qa_dist.cli import main
-from qa_dist.config.settings import build_config, parse_overrides, read_preset
+from qa_dist.config.plugins import load_settings
+from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site
 from qa_dist.data.prepare import prepare_data
 from qa_dist.runs.identity import compute_identity
@@ -90,7 +91,7 @@ class StopRequestStub:
 
 
 def build_spec(preset, *overrides, site=None):
-    config = build_config(read_preset(str(preset)) | parse_overrides(overrides))
+    config = build_config(load_settings(str(preset), parse_overrides(overrides)))
     data = prepare_data(config, site or Site(), print)
     config = resolve_warmup(config, data)
     return RunSpec(config, data, compute_identity(config, data))

@@ -13,11 +13,10 @@ import qa_dist
 from qa_dist.commands import site_checks
 from qa_dist.config.schema import ModelConfig
 from qa_dist.errors import InputError, RunError
-from qa_dist.control import reconcile
 from qa_dist.jobs.slurm import queue
 from qa_dist.jobs.snapshot import create_code_snapshot
-from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.planning.grid import expand_grid
+from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep.run import filter_runs_by_pattern
 from qa_dist.training import gpu_support
 from tests.helpers import (
@@ -132,11 +131,23 @@ def test_a_pattern_matches_whole_values():
     assert [run.seed for run in filter_runs_by_pattern(runs, "*seed=1*")] == [1, 10, 11]
 
 
-def test_a_job_that_never_stops_is_named_after_a_timeout(monkeypatch):
-    monkeypatch.setattr(reconcile, "_STOPPING_TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr(reconcile, "poll_runs", lambda *_: build_runs("a1:stopping"))
-    with pytest.raises(RunError, match="'a seed=1' is still stopping"):
-        reconcile._wait_for_decision(None, reconcile.Plan(None, {}), None)
+def test_an_outside_system_is_named_like_a_variant(project, run_sweep, capsys):
+    paragraphs = json.loads((project / "dev.json").read_text())["data"][0]["paragraphs"]
+    answers = {entry["id"]: "" for paragraph in paragraphs for entry in paragraph["qas"]}
+    (project / "llm.json").write_text(json.dumps(answers))
+    text = 'predictions: {"a\\e[2J": llm.json}\nclaims: [{better: tiny, than: "a\\e[2J"}]'
+    write_grid(project, "tiny.yaml", f"train.epochs: 0\n{text}")
+    run_sweep()
+    output = invoke_cli(capsys, "leaderboard", "sweep").out
+    assert r"a\x1b[2J" in output
+    assert "\x1b" not in output
+
+
+@pytest.mark.parametrize("text", ["model.quantization: 8", "ensembles: [a]"])
+def test_only_a_near_spelling_is_suggested(project, capsys, text):
+    error = get_cli_error(capsys, "sweep", "--grid", write_grid(project, "demo", text))
+    assert "unknown key" in error
+    assert "did you mean" not in error
 
 
 def test_a_null_prediction_is_an_abstention(tiny_config_path, tmp_path, capsys):
@@ -182,9 +193,9 @@ def test_a_build_of_torch_that_cannot_use_the_gpu_is_named_with_its_fix(tmp_path
         gpu_support.check_gpu_support()
 
 
-def test_the_doctor_warns_of_node_local_locks_and_a_gpu_without_mps():
-    findings = site_checks.interpret_node_report("Exclusive_Process\nflock=0\n", has_gpu=True)
-    assert [verdict for verdict, _ in findings.values()] == ["warning", "warning"]
+def test_the_doctor_warns_of_local_locks_no_submission_and_no_mps():
+    findings = site_checks.interpret_node_report("Exclusive_Process\nflock=0\nsbatch=1", True)
+    assert [verdict for verdict, _ in findings.values()] == ["warning"] * 3
     assert "exclusive mode" in findings["packing"][1]
 
 

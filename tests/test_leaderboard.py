@@ -10,7 +10,7 @@ import yaml
 from benchmarks.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.data import synthetic
-from tests.helpers import get_cli_error, invoke_cli, run_process
+from tests.helpers import get_cli_error, invoke_cli, run_process, write_grid
 
 NAME_TO_ESCAPE = "=cmd() <script>alert(1)</script> a_b & $é$"
 
@@ -45,7 +45,6 @@ def test_leaderboard_separates_significant_differences_from_undecided_ones(sweep
     output = invoke_cli(capsys, "leaderboard", sweep).out
     leaderboard = pandas.read_csv(sweep / "leaderboard.csv")
     assert leaderboard["rank"].tolist()[:5] == [1, 2, 3, 4, 5]
-    assert leaderboard.tied_with_best.tolist()[:5] == [True, True, True, False, False]
     assert leaderboard.verdict.tolist()[:5] == ["best", "undecided", "undecided", "worse", "worse"]
     assert leaderboard["model.modeling_layers"].tolist()[3:] == [0, 0, 2]
     ranked, unfinished = leaderboard[:5], leaderboard.iloc[5]
@@ -135,6 +134,13 @@ def test_report_shows_published_scores_and_differing_settings(tiny_config_path, 
         "(paper: glove-6b-100d)",
     ):
         assert text in page
+
+
+def test_only_the_papers_grids_show_published_scores(tiny_config_path, tmp_path, capsys):
+    grid = write_grid(tmp_path, tiny_config_path, "model: {modeling_layers: 2, max_span: 15}")
+    simulate_sweep(grid, tmp_path / "sweep", lambda _: 0.5, Site())
+    invoke_cli(capsys, "report", tmp_path / "sweep")
+    assert "Paper" not in (tmp_path / "sweep/report.html").read_text(encoding="utf-8")
 
 
 def test_the_latex_table_uses_booktabs_and_the_chosen_columns(sweep, capsys):

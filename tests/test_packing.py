@@ -133,7 +133,13 @@ def test_gpus_are_allocated_evenly_up_to_runs_per_gpu(tmp_path):
     assert devices.allocate("4", packed)["CUDA_VISIBLE_DEVICES"] == "5"
 
 
-def test_cores_are_divided_among_runs(tmp_path):
+def test_a_requested_thread_count_is_honoured(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert Devices([], 8, 2, 1, tmp_path).allocate("a", AUTO)["OMP_NUM_THREADS"] == "1"
+
+
+def test_cores_are_divided_among_runs(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     devices = Devices([], 8, 2, 1, tmp_path)
     assert devices.allocate("a", AUTO)["OMP_NUM_THREADS"] == "4"
     assert devices.allocate("b", ClusterConfig(tasks_per_node=2))["OMP_NUM_THREADS"] == "2"

@@ -1,6 +1,7 @@
 """Real SLURM, configured as real sites configure it. `make soak` adds the long tests."""
 
 import os
+import shlex
 import shutil
 import sys
 import time
@@ -106,6 +107,14 @@ def test_a_users_slurm_variables_neither_hide_nor_override_jobs(
     for name in variables:
         monkeypatch.delenv(name)
     assert not run_process("squeue", "--noheader").stdout
+
+
+def test_jobs_work_where_sbatch_exports_no_variables(tiny_config_path, tmp_path, monkeypatch):
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")
+    # A site's login environment has these.
+    setup = [f"export {name}={shlex.quote(os.environ[name])}" for name in ("PATH", "SLURM_CONF")]
+    run_cli(*get_sweep_command(tiny_config_path, tmp_path), ONE_STEP, f"cluster.setup={setup}")
+    assert read_csv_rows(tmp_path / "leaderboard.csv")[0]["status"] == "done"
 
 
 def test_a_wrapper_for_sbatch_and_one_for_python(tiny_config_path, tmp_path, install_script):

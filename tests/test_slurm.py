@@ -180,6 +180,7 @@ def test_the_doctor_checks_a_cluster(tmp_path):
         "fp16",
         "DeepSpeed",
         "locks",
+        "submission",
         "submit limit",
         "requeue",
     ):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from qa_dist.errors import InputError
 from qa_dist.control.reconcile import decide_actions
+from qa_dist.errors import InputError
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep.manifest import Configuration
 from qa_dist.sweep.run import Run

@@ -4,10 +4,10 @@ from scipy import stats
 
 from benchmarks.calibration import measure_rates
 from benchmarks.selection import NULL_SCENARIOS, measure_verdicts
+from qa_dist.planning.seeds import select_next_seed_counts
 from qa_dist.scoring.cross_fit import update_cross_fit
 from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
-from qa_dist.planning.seeds import select_next_seed_counts
 
 
 @pytest.mark.parametrize("gaps", [[0, 0, 0], [0, 1, 1]])

@@ -15,8 +15,8 @@ from qa_dist.data import synthetic
 from qa_dist.planning.grid import expand_grid
 from qa_dist.planning.plan import make_plan
 from qa_dist.planning.study import TUNING_SEED
+from qa_dist.planning.tuning import count_full_runs, plan_rungs, sample_trials
 from qa_dist.sweep.sweep_directory import SweepDirectory
-from qa_dist.planning.tuning import BUDGET_SHARE, count_full_runs, plan_rungs, sample_trials
 from tests.helpers import (
     assert_same_run,
     find_worker_processes,
@@ -24,6 +24,7 @@ from tests.helpers import (
     invoke_cli,
     list_runs,
     read_csv_rows,
+    read_files,
     run_cli,
     start_cli,
     train_model,
@@ -37,6 +38,16 @@ tune: {trials: 6, space: {train.lr: {log: [1e-4, 1e-1]}, model.hidden_size: {log
 seeds: {min: 2, max: 5}
 claims: [{better: a, than: b}]
 """
+CRASHING_PLUGIN = """
+from qa_dist.model.attention import Dot
+
+class Fragile(Dot):
+    def __init__(self, config):
+        super().__init__(config)
+        if config.options["size"] > 1:
+            raise ValueError("too large")
+"""
+MANY_TRIALS = "tune: {trials: 500, space: {train.lr: {log: [1e-4, 1e-1]}}}"
 
 
 def plan_study(directory, text, overrides=None):
@@ -89,7 +100,11 @@ def test_a_study_makes_the_same_decisions_in_any_job_order(tmp_path, capsys):
 @pytest.mark.parametrize("trial_count", [2, 3, 4, 9, 12, 27, 100])
 def test_halving_costs_at_most_a_third_of_a_full_search(trial_count):
     rungs = plan_rungs(trial_count)
-    assert count_full_runs(rungs) <= BUDGET_SHARE * trial_count
+    reached_fractions = [0] * trial_count
+    for rung in rungs:  # the same trials lead in every rung, and continue from their checkpoints
+        reached_fractions[: rung.trial_count] = [rung.fraction] * rung.trial_count
+    assert sum(reached_fractions) <= trial_count / 3
+    assert sum(reached_fractions) == pytest.approx(count_full_runs(rungs))
     assert rungs[0].trial_count == trial_count
     assert 0 < rungs[0].fraction <= rungs[-1].fraction <= 1
 
@@ -133,8 +148,8 @@ def test_a_dry_run_gives_the_least_and_the_most(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("seeds: {min: 1, max: 5}", "min: expected a whole number from 2"),
-        ("seeds: {min: 5, max: 3}", "max: expected a whole number from 5"),
+        ("seeds: {min: 1, max: 5}", "seeds: min: should be greater than or equal to 2"),
+        ("seeds: {min: 5, max: 3}", "max=3 should be at least min=5"),
         ("tune: {space: {train.lr: {log: [0, 1]}}}", "a log range needs a positive low"),
         ("tune: {space: {train.lr: {uniform: [1, 2]}}}", "expected a list of values"),
         ("tune: {space: {train.seed: [1, 2]}}", "cannot be tuned"),
@@ -142,8 +157,12 @@ def test_a_dry_run_gives_the_least_and_the_most(tmp_path, capsys):
         ("tune: {trails: 3}", "did you mean 'trials'"),
         ("variants: {a: {tune: {trials: 3}}}", "unknown key 'trials'"),
         ("claims: [{better: demo, than: other}]", "no configuration matches 'other'"),
-        ("claims: [{better: demo}]", "'than' is missing"),
-        ("margin: wide", "expected F1 points"),
+        ("claims: [{better: demo}]", "claims: than: is missing"),
+        (
+            f"axes: {{train.epochs: {list(range(1, 31))}}}\n{MANY_TRIALS}",
+            "over 10,000 runs and trials",
+        ),
+        ("margin: wide", "margin: should be a valid number"),
         ("data.evals.dev: synthetic-dev", "already use that name"),
         ("predictions: {llm: {test: answers.json}}", "'dev' is missing"),
         ("predictions: {llm: answers.json}", "has 0 of the 600 ids"),
@@ -173,68 +192,117 @@ def write_test_set(directory, name, seed):
     return {entry["id"]: entry["answers"][0]["text"] for entry in entries}
 
 
-@pytest.mark.slow
-def test_test_sets_and_predictions_join_a_finished_sweep_which_then_moves(
-    tiny_config_path, tmp_path, capsys, monkeypatch
-):
-    project = shutil.copytree(tiny_config_path.parent, tmp_path / "project")
+@pytest.fixture
+def finished_study(project, run_sweep):
+    """Return a sweep that got a test set, outside predictions and a claim after it had finished."""
     answers = write_test_set(project, "dev", 1) | write_test_set(project, "news", 2)
     write_test_set(project, "held-out", 3)
     (project / "llm.json").write_text(json.dumps(answers))
-    text, sweep = "seeds: [1, 2, 3]\ndata.test: held-out.json", project / "sweep"
-    run_cli("sweep", "--grid", write_grid(project, "tiny.yaml", text), "--out", sweep)
+    text = "seeds: [1, 2, 3]\ndata.test: held-out.json\ntrain: {epochs: 1, trackers: []}"
+    write_grid(project, "tiny.yaml", text)
+    run_sweep()
+    sweep = project / "sweep"
     trained_files = {path: path.stat().st_mtime_ns for path in sweep.glob("runs/*/[cm]*/**/*.*")}
-
     text += "\ndata.evals.news: news.json\npredictions: {llm: {dev: llm.json, news: llm.json}}"
-    text += "\nclaims: [{better: tiny, than: llm}]"
-    output = run_cli(
-        "sweep", "--grid", write_grid(project, "tiny.yaml", text), "--out", sweep
-    ).stdout
-    assert "3 only answer test sets" in output
+    write_grid(project, "tiny.yaml", f"{text}\nclaims: [{{better: tiny, than: llm}}]")
+    assert "3 only answer test sets" in run_sweep()
     assert {path: path.stat().st_mtime_ns for path in trained_files} == trained_files
-    llm, model = read_csv_rows(sweep / "leaderboard.csv")
-    assert (llm["news_f1"], llm["seeds"], llm["verdict"], llm["test_f1"]) == (
+    return sweep
+
+
+@pytest.fixture
+def move_sweep(finished_study, tmp_path, monkeypatch):
+    """Return a function that moves the study, and leaves neither its inputs nor its cache."""
+
+    def move():
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("QA_DIST_DATA", str(tmp_path / "other-cache"))
+        moved = finished_study.rename(tmp_path / "moved")
+        shutil.rmtree(finished_study.parent)
+        return moved
+
+    return move
+
+
+def test_test_sets_and_predictions_join_a_finished_sweep(finished_study, capsys):
+    llm, model = read_csv_rows(finished_study / "leaderboard.csv")
+    assert [llm[key] for key in ("news_f1", "seeds", "verdict", "test_f1")] == [
         "100.0000",
         "0",
         "best",
         "",
-    )
+    ]
     assert (
         float(model["test_f1_ci_low"]) < float(model["test_f1"]) < float(model["test_f1_ci_high"])
     )
-    assert read_csv_rows(sweep / "claims.csv")[0]["verdict"] == "refuted"
-    assert "no seeds" in invoke_cli(capsys, "leaderboard", sweep, "--on", "news").out
-    comparison = json.loads(
-        invoke_cli(capsys, "compare", sweep, "tiny", "llm", "--on=news", "--json").out
+    assert read_csv_rows(finished_study / "claims.csv")[0]["verdict"] == "refuted"
+    assert "no seeds" in invoke_cli(capsys, "leaderboard", finished_study, "--on", "news").out
+    output = invoke_cli(capsys, "compare", finished_study, "tiny", "llm", "--on=news", "--json").out
+    assert json.loads(output)["difference"] == pytest.approx(
+        float(model["news_f1"]) - 100, abs=1e-3
     )
-    assert comparison["difference"] == pytest.approx(float(model["news_f1"]) - 100, abs=1e-3)
-    assert comparison["verdict"] == "worse"
+    assert json.loads(output)["verdict"] == "worse"
 
-    invoke_cli(capsys, "bundle", sweep, tmp_path / "bundle.zip")
-    invoke_cli(capsys, "bundle", sweep, tmp_path / "full", "--data", "--weights")
-    tables = {path.name: path.read_bytes() for path in sweep.glob("[cel]*.csv")}
-    moved = sweep.rename(tmp_path / "moved")
-    shutil.rmtree(project)
-    monkeypatch.setenv("QA_DIST_DATA", str(tmp_path / "other-cache"))
-    shutil.unpack_archive(tmp_path / "bundle.zip", tmp_path / "unpacked")
-    for directory in (moved, bundle := tmp_path / "unpacked/bundle"):
-        for name in tables:
-            (directory / name).unlink()
-        invoke_cli(capsys, "report", directory)
-        assert {name: (directory / name).read_bytes() for name in tables} == tables
+
+@pytest.mark.slow
+def test_a_moved_sweep_gives_its_answers_report_and_runs(move_sweep, tmp_path, capsys):
+    moved = move_sweep()
+    invoke_cli(capsys, "report", moved)
     assert "Where they disagree" in (moved / "report.html").read_text("utf-8")
-    assert not [path for path in bundle.rglob("*.*") if b"Where does" in path.read_bytes()]
     table = qa_dist.read_answers(moved, on="news")
-    assert table[table.name == "tiny"].f1.mean() == pytest.approx(float(model["news_f1"]), abs=1e-3)
+    expected_f1 = float(read_csv_rows(moved / "leaderboard.csv")[1]["news_f1"])
+    assert table[table.name == "tiny"].f1.mean() == pytest.approx(expected_f1, abs=1e-3)
     assert table.groupby("seed", dropna=False).size().tolist() == [80] * 4
-    run = list_runs(tmp_path / "full")[0]
-    assert qa_dist.load(run.path).answer(context="In Oslo.", question="Where?").probability > 0
-    repeated = train_model(list_runs(moved)[0] / "config.yaml", tmp_path / "repeated")
+    run = list_runs(moved)[0]
+    repeated = train_model(run / "config.yaml", tmp_path / "repeated")
     assert repeated.read_result().id == run.read_result().id
-    preview = run_cli(
-        "sweep", "--grid", "grid.yaml", "--out", "..", "--dry-run", cwd=tmp_path / "full/source"
-    )
-    assert "3 finished" in preview.stdout
+
+
+@pytest.mark.slow
+def test_bundles_give_the_same_tables_and_their_models_answer(move_sweep, tmp_path, capsys):
+    moved = move_sweep()
+    invoke_cli(capsys, "bundle", moved, "bundle.zip")
+    invoke_cli(capsys, "bundle", moved, "full", "--data", "--weights")
+    shutil.unpack_archive("bundle.zip", "unpacked")
+    tables = {path.name: path.read_bytes() for path in moved.glob("[cel]*.csv")}
+    bundle = tmp_path / "unpacked/bundle"
+    for name in tables:
+        (bundle / name).unlink()
+    invoke_cli(capsys, "report", bundle)
+    assert {name: (bundle / name).read_bytes() for name in tables} == tables
+    assert not any(b"Where does" in content for content in read_files(bundle).values())
+    reader = qa_dist.load(list_runs(tmp_path / "full")[0].path)
+    assert reader.answer(context="In Oslo.", question="Where?").probability > 0
+
+
+def test_a_test_set_is_refused_for_a_bundle_without_weights(finished_study, capsys):
+    invoke_cli(capsys, "bundle", finished_study, "bundle")
+    write_test_set(finished_study.parent, "more", 4)
+    command = "sweep", "--grid", "grid.yaml", "--out", "bundle", "data.evals.more=more.json"
+    assert "has no weights" in get_cli_error(capsys, *command)
+    assert "3 done" in invoke_cli(capsys, "status", "bundle").out
+
+
+@pytest.mark.slow
+def test_a_trial_that_always_crashes_loses_with_its_error(project):
+    (project / "fragile.py").write_text(CRASHING_PLUGIN)
+    text = "model.attention: fragile:Fragile\ncluster.retries: 1\ntrain.epochs: 1"
+    write_grid(project, "tiny.yaml", f"{text}\ntune: {{space: {{model.options.size: [1, 2]}}}}")
+    run_cli("sweep", "--grid", "grid.yaml", "--out", "sweep")
+    trials = {row["model.options.size"]: row for row in read_csv_rows(project / "sweep/tuning.csv")}
+    assert (trials["1"]["status"], trials["2"]["status"]) == ("chosen", "failed")
+    assert trials["2"]["error"] == "ValueError: too large"
+    assert read_csv_rows(project / "sweep/leaderboard.csv")[0]["seeds"] == "1"
+
+
+@pytest.mark.slow
+def test_the_launcher_submits_a_round_that_a_job_may_not(cluster, project, install_script):
+    refusal = '[ -n "$ON_NODE" ] && echo "sbatch: error: Access/permission denied" >&2 && exit 1'
+    install_script("sbatch", f'{refusal}\nexec {shutil.which("sbatch")} "$@"')
+    write_grid(project, "tiny.yaml", "train.max_steps: 3\ntune: {space: {train.lr: [0.1, 0.5]}}")
+    options = "--cluster=slurm", "--site=sandbox", "cluster.setup=export ON_NODE=1"
+    run_cli("sweep", "--grid", "grid.yaml", "--out", "sweep", *options)
+    assert read_csv_rows(project / "sweep/leaderboard.csv")[0]["status"] == "done"
 
 
 @pytest.mark.slow

@@ -36,21 +36,16 @@ class Broken(Dot):
 """
 
 
-def test_a_sweep_ranks_skips_grows_continues_and_reruns(tiny_config_path, tmp_path, capsys):
-    output_directory, grid = tmp_path / "résultats et $(x)", tmp_path / "grid.yaml"
-    sweep = "sweep", "--grid", grid, "--out", output_directory
-    write_grid(
-        tmp_path,
-        tiny_config_path,
-        "train: {optimizer: adam, epochs: 1}\naxes: {train.lr: [0.01, 1e30]}",
-    )
-    process = run_process(sys.executable, ROOT / "launch/sweep.py", *sweep[1:], expected_status=1)
+def test_a_sweep_ranks_its_runs_and_explains_a_failure(tiny_config_path, tmp_path, capsys):
+    output_directory = tmp_path / "résultats et $(x)"
+    text = "train: {optimizer: adam, epochs: 1}\naxes: {train.lr: [0.01, 1e30]}"
+    options = "--grid", write_grid(tmp_path, tiny_config_path, text), "--out", output_directory
+    process = run_process(sys.executable, ROOT / "launch/sweep.py", *options, expected_status=1)
     assert process.stderr.count("not finite") == 1
     finished_row, failed_row = read_csv_rows(output_directory / "leaderboard.csv")
     expected_columns = "rank dataset name em f1 em_std f1_std seeds status train.lr"
     assert list(finished_row)[:10] == expected_columns.split()
     assert (finished_row["rank"], finished_row["status"]) == ("1", "done")
-    assert finished_row["tied_with_best"] == ""
     assert (failed_row["rank"], failed_row["status"], failed_row["f1"]) == ("", "failed", "")
     assert "seed noise is unknown" in process.stdout
     assert "not finite" in invoke_cli(capsys, "status", output_directory, expected_status=1).out
@@ -58,43 +53,36 @@ def test_a_sweep_ranks_skips_grows_continues_and_reruns(tiny_config_path, tmp_pa
     assert "error: the loss is not finite" in logs
     assert (output_directory / "report.html").exists()
 
-    write_grid(
-        tmp_path, tiny_config_path, "train: {optimizer: adam, epochs: 1}\naxes: {train.lr: [0.01]}"
-    )
-    modification_times = {
-        path: path.stat().st_mtime_ns for path in (output_directory / "runs").rglob("*")
-    }
-    assert "1 finished, 0 under way, 0 to start" in run_cli(*sweep).stdout
-    assert modification_times == {
-        path: path.stat().st_mtime_ns for path in (output_directory / "runs").rglob("*")
-    }
-    assert len(read_csv_rows(output_directory / "leaderboard.csv")) == 1
 
-    write_grid(
-        tmp_path,
-        tiny_config_path,
-        "train: {optimizer: adam, lr: 0.01}\naxes: {train.epochs: [1, 2]}",
-    )
-    preview = invoke_cli(capsys, *sweep, "--dry-run").out
-    assert "GPU-hours" in preview
-    assert "from finished runs of the same models" in preview
-    assert "1 finished, 0 under way, 1 to start" in run_cli(*sweep).stdout
-    [longer_run] = (
-        directory for directory in list_runs(output_directory) if "epochs-2" in directory.name
-    )
+def test_a_narrowed_grid_touches_no_run_and_shows_only_its_own(project, run_sweep):
+    write_grid(project, "tiny.yaml", "axes: {train.lr: [0.1, 0.2]}")
+    run_sweep()
+    times = {path: path.stat().st_mtime_ns for path in project.glob("sweep/runs/**/*")}
+    assert "1 finished, 0 under way, 0 to start" in run_sweep("train.lr=0.1")
+    assert times == {path: path.stat().st_mtime_ns for path in project.glob("sweep/runs/**/*")}
+    assert len(read_csv_rows(project / "sweep/leaderboard.csv")) == 1
+
+
+def test_a_longer_run_continues_and_is_estimated_from_the_shorter(project, run_sweep):
+    write_grid(project, "tiny.yaml", "axes: {train.epochs: [1, 2]}")
+    run_sweep("train.epochs=1")
+    assert "from finished runs of the same models" in run_sweep("--dry-run")
+    assert "1 finished, 0 under way, 1 to start" in run_sweep()
+    [longer_run] = (run for run in list_runs(project / "sweep") if "epochs-2" in run.name)
     assert longer_run.read_result().resumed_from_step == 8
 
-    result_path = longer_run / "result.json"
-    result_path.write_text(
-        result_path.read_text().replace(longer_run.read_result().code[0], "older")
-    )
-    assert "stale" in invoke_cli(capsys, "leaderboard", output_directory).out
-    run_cli(*sweep, "--rerun", "stale")
-    assert longer_run.read_result().resumed_from_step == 0
-    leaderboard = read_csv_rows(output_directory / "leaderboard.csv")
-    assert {row["stale"] for row in leaderboard} == {"false"}
-    [replaced] = (output_directory / "replaced").glob("*/*")
-    assert_same_run(longer_run, RunDirectory(replaced))
+
+def test_a_stale_run_is_repeated_on_request(project, run_sweep, capsys):
+    write_grid(project, "tiny.yaml")
+    run_sweep()
+    [run] = list_runs(project / "sweep")
+    run.write_result(run.read_result().model_copy(update={"code": ["older"]}))
+    assert "stale" in invoke_cli(capsys, "leaderboard", "sweep").out
+    run_sweep("--rerun", "stale")
+    assert run.read_result().resumed_from_step == 0
+    assert read_csv_rows(project / "sweep/leaderboard.csv")[0]["stale"] == "false"
+    [replaced] = project.glob("sweep/replaced/*/*")
+    assert_same_run(run, RunDirectory(replaced))
 
 
 def test_runs_copied_from_another_sweep_count_and_resume(tiny_config_path, tmp_path, capsys):

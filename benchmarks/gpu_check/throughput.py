@@ -17,9 +17,9 @@ from benchmarks.gpu_check.commands import QA_DIST, have_equal_weights, read_metr
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.settings import PACKAGE
 from qa_dist.model.summary import summarize_model
+from qa_dist.planning import cost
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
-from qa_dist.planning import cost
 
 _GPU_BYTES_PER_ROW = 13e9  # for both implementations, which are set up together
 

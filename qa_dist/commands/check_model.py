@@ -3,13 +3,13 @@
 from argparse import Namespace
 
 from qa_dist.config.checks import check_config
-from qa_dist.config.settings import build_config, get_default_preset, parse_overrides, read_preset
+from qa_dist.config.plugins import load_settings
+from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.runs.process import configure_allocator
 
 
 def run_command(options: Namespace) -> int:
-    overrides = parse_overrides(options.overrides)
-    config = build_config(read_preset(options.config or get_default_preset(overrides)) | overrides)
+    config = build_config(load_settings(options.config, parse_overrides(options.overrides)))
     check_config(config)
     configure_allocator()
     # Imported only now, so that bad input is refused without waiting for torch.

@@ -18,12 +18,12 @@ from qa_dist.commands.sweep import plan_sweep
 from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site, load_site
+from qa_dist.control.reconcile import LaunchRequest, reconcile_sweep
 from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.control.reconcile import reconcile_sweep
 from qa_dist.jobs.schedulers import create_scheduler
 from qa_dist.jobs.slurm.queue import get_cluster_options, run_slurm_command
-from qa_dist.storage import hold_lock
 from qa_dist.planning.grid import expand_grid
+from qa_dist.storage import hold_lock
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
@@ -72,8 +72,8 @@ def _submit_test_runs(sweep: SweepDirectory, scheduler_name: str, settings: Sett
     grid_file.write_text(yaml.safe_dump(_GRID | {"axes": {"train.backend": backends}}))
     overrides = settings | {f"cluster.{key}": value for key, value in _ONE_SHORT_JOB.items()}
     with contextlib.redirect_stdout(io.StringIO()):
-        plan = plan_sweep(expand_grid(str(grid_file), {}, overrides), Site(), scheduler)
-        reconcile_sweep(plan, scheduler, None, is_attached=False, announce=lambda _: None)
+        grid = expand_grid(str(grid_file), {}, overrides)
+        reconcile_sweep(LaunchRequest(grid, plan_sweep(grid, Site(), scheduler)), scheduler)
 
 
 def _wait_for_test_runs(sweep: SweepDirectory, sends_requeue_signal: bool) -> list[Run]:

@@ -17,6 +17,8 @@ def format_node_inspection(lock_file: Path, report_file: Path) -> str:
         "{ nvidia-smi --query-gpu=compute_mode --format=csv,noheader; "
         "command -v nvidia-cuda-mps-control; "
         f'flock --nonblock --conflict-exit-code 99 {lock} true; echo "flock=$?"; '
+        '[ -z "$SLURM_JOB_ID" ] || { sbatch --test-only -t1 --partition="$SLURM_JOB_PARTITION" '
+        '${SLURM_JOB_ACCOUNT:+"--account=$SLURM_JOB_ACCOUNT"} --wrap true; echo "sbatch=$?"; }; '
         f"}} > {report} 2> /dev/null"
     )
 
@@ -26,6 +28,11 @@ def interpret_node_report(report: str, has_gpu: bool) -> Findings:
     if "flock=99" not in report:
         problem = "flock does not exclude the compute node; results are safe, but work may repeat"
         findings["locks"] = "warning", f"{problem}. On Lustre, ask for the mount option flock"
+    if "sbatch=0" in report:
+        findings["submission"] = "ok", "a job may submit a study's next round"
+    elif "sbatch=" in report:
+        advice = "keep the launcher running for tuning or adaptive seeds"
+        findings["submission"] = "warning", f"a job may not submit another; {advice}"
     if not has_gpu:
         return findings
     mode = "exclusive" if "Exclusive_Process" in report else "shared"

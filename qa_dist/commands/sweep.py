@@ -8,16 +8,20 @@ from qa_dist.commands.watch import format_command, print_decision, wait_for_swee
 from qa_dist.config.checks import get_small_batch_warning
 from qa_dist.config.settings import parse_overrides
 from qa_dist.config.site import Site, load_site
+from qa_dist.control.reconcile import (
+    LaunchRequest,
+    build_job_request,
+    decide_actions,
+    reconcile_sweep,
+)
 from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.control.reconcile import Decision, build_job_request, decide_actions, reconcile_sweep
 from qa_dist.jobs.schedulers import Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
-from qa_dist.results.leaderboard import refresh_leaderboard
 from qa_dist.planning.cost import CostEstimator
 from qa_dist.planning.grid import Grid, expand_grid
 from qa_dist.planning.plan import Plan, make_plan
-from qa_dist.control.provenance import store_sources
 from qa_dist.planning.study import list_future_specs
+from qa_dist.results.leaderboard import refresh_leaderboard
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
@@ -32,11 +36,8 @@ def run_command(options: Namespace) -> int:
         _preview_sweep(plan, scheduler, options.rerun)
         return 0
 
-    def announce(decision: Decision) -> None:
-        store_sources(sweep, grid, plan, options.overrides)  # now that the launch is accepted
-        print_decision(sweep, decision)
-
-    supervisor = reconcile_sweep(plan, scheduler, options.rerun, not options.no_wait, announce)
+    launch = LaunchRequest(grid, plan, options.overrides, options.rerun, not options.no_wait)
+    supervisor = reconcile_sweep(launch, scheduler, partial(print_decision, sweep))
     refresh_leaderboard(sweep)
     if options.no_wait:
         print(f"follow it with: {format_command('status', sweep)}")

@@ -6,7 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from qa_dist.config.checks import check_config
-from qa_dist.config.settings import get_default_preset, parse_overrides, read_preset
+from qa_dist.config.plugins import load_settings
+from qa_dist.config.settings import get_default_preset, parse_overrides
 from qa_dist.config.site import load_site
 from qa_dist.data.prepare import prepare_data
 from qa_dist.runs import standalone
@@ -16,7 +17,9 @@ from qa_dist.runs.signals import StopRequest
 def run_command(options: Namespace) -> None:
     overrides, site = parse_overrides(options.overrides), load_site(options.site)
     preset = options.config or get_default_preset(overrides)
-    config = standalone.merge_launcher_settings(read_preset(preset) | overrides, _log_on_first_rank)
+    config = standalone.merge_launcher_settings(
+        load_settings(preset, overrides), _log_on_first_rank
+    )
     check_config(config)
     data = prepare_data(config, site, _log_on_first_rank)
     run, spec = standalone.locate_run(config, data, site, Path(preset).stem, options.out)

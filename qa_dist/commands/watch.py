@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.live import Live
 
 from qa_dist.commands.status import format_state_counts, format_status_table
+from qa_dist.control.advance import advance_sweep
+from qa_dist.control.reconcile import Decision
 from qa_dist.errors import RunError
-from qa_dist.control.advance import finalize_sweep_if_inactive
 from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.control.reconcile import Decision, continue_study
 from qa_dist.results.formats import print_leaderboard
 from qa_dist.runs.signals import StopRequest
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.states import STATES
-from qa_dist.sweep.sweep_directory import STUDY_FILE, SweepDirectory
+from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
 def format_command(name: str, sweep: SweepDirectory) -> str:
@@ -31,31 +31,28 @@ def wait_for_sweep(
     sweep: SweepDirectory, max_poll_seconds: float, supervisor: subprocess.Popen[bytes] | None
 ) -> int:
     """Returns the exit status. An interrupt stops `supervisor`, or detaches if there is none."""
-    stop, announce = StopRequest(), partial(print_decision, sweep)
+    stop = StopRequest()
+    is_attached = supervisor is not None  # a study that is only watched must outlive this process
     while True:
         _show_runs_until_inactive(sweep, max_poll_seconds, stop)
-        if stop.signal or not (sweep / STUDY_FILE).exists():
-            break
+        if stop.signal and not supervisor:
+            print(
+                "\ndetached; the runs continue. Repeat the command to attach, or stop them with:\n"
+                f"  {format_command('cancel', sweep)}"
+            )
+            return 128 + stop.signal
         if supervisor:
+            if stop.signal:
+                print("\nsaving and stopping; repeat the command to resume", flush=True)
+                supervisor.send_signal(signal.SIGTERM)
             supervisor.wait()
-            supervisor = continue_study(sweep, is_attached=True, announce=announce)
-        else:  # a study that is only being watched must outlive this process
-            continue_study(sweep, announce=announce)
-        if not any(run.is_active for run in poll_runs(sweep)):
+        advance = advance_sweep(sweep, not stop.signal, is_attached, partial(print_decision, sweep))
+        supervisor = advance.supervisor
+        if not (supervisor or (advance.is_active and not stop.signal)):
             break
-    if stop.signal and not supervisor:
-        print(
-            f"\ndetached; the runs continue. Repeat the command to attach, or stop them with:\n"
-            f"  {format_command('cancel', sweep)}"
-        )
-        return 128 + stop.signal
-    if supervisor:
-        if stop.signal:
-            print("\nsaving and stopping; repeat the command to resume", flush=True)
-            supervisor.send_signal(signal.SIGTERM)
-        supervisor.wait()
 
-    leaderboard, has_report = finalize_sweep_if_inactive(sweep)
+    leaderboard = advance.leaderboard
+    has_report = sweep.is_report_current
     print_leaderboard(leaderboard, "table")
     files = "leaderboard.csv, runs.csv and report.html" if has_report else "the CSV files"
     print(f"{files} are in {sweep.path}", flush=True)
@@ -70,7 +67,7 @@ def wait_for_sweep(
     for configuration in diverged:
         advice = "lower the range of train.lr"
         print(f"failed: {configuration.name}: every trial diverged; {advice}", file=sys.stderr)
-    return 1 if leaderboard.is_provisional or diverged or not has_report else 0
+    return 1 if leaderboard.is_provisional or diverged or advance.errors else 0
 
 
 def print_decision(sweep: SweepDirectory, decision: Decision) -> None:

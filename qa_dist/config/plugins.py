@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -12,12 +13,26 @@ from typing import Any
 
 from qa_dist.config.code import list_source_files, parse_source
 from qa_dist.config.plugin_files import list_plugin_files
-from qa_dist.config.schema import PARTS, ModelConfig
-from qa_dist.config.settings import PACKAGE, list_plugin_directories
+from qa_dist.config.schema import PARTS, ModelConfig, Settings
+from qa_dist.config.settings import PACKAGE, get_default_preset, list_preset_files, read_preset
 from qa_dist.errors import InputError, format_suggestion
 
+_PATH_VARIABLE = "QA_DIST_PLUGIN_PATH"  # in the environment, so that subprocesses have it
 _PLUGIN_NAME = re.compile(r"\w[\w.]*:\w+")
 _INSTALLATION_DIRECTORIES = {"site-packages", "dist-packages"}
+
+
+def add_plugin_directories(files: Iterable[Path]) -> None:
+    """Let this process and its children find plug-ins beside these grid or config files."""
+    directories = [*_list_plugin_directories(), *(str(file.parent) for file in files)]
+    os.environ[_PATH_VARIABLE] = os.pathsep.join(dict.fromkeys(directories))
+
+
+def load_settings(name: str | None, overrides: Settings) -> Settings:
+    """Return a config's settings under `overrides`, and make the plug-ins beside it importable."""
+    name = name or get_default_preset(overrides)
+    add_plugin_directories(list_preset_files(name))
+    return read_preset(name) | overrides
 
 
 def list_plugins(config: ModelConfig) -> dict[str, str]:
@@ -99,7 +114,11 @@ def load_part(part: str, config: ModelConfig, builtins: Mapping[str, Any]) -> An
 
 
 def _get_search_path() -> list[str]:
-    return [*sys.path, str(Path.cwd()), *list_plugin_directories()]
+    return [*sys.path, str(Path.cwd()), *_list_plugin_directories()]
+
+
+def _list_plugin_directories() -> list[str]:
+    return list(filter(None, os.environ.get(_PATH_VARIABLE, "").split(os.pathsep)))
 
 
 def _get_location(spec: ModuleSpec) -> Path:

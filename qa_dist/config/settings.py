@@ -16,13 +16,12 @@ import yaml
 from pydantic import ValidationError
 
 from qa_dist.config.schema import KEYS, OPEN_SECTIONS, Config, Settings, is_file_key
-from qa_dist.errors import InputError, format_suggestion
+from qa_dist.errors import InputError, find_close_match
 
 PACKAGE = Path(__file__).resolve().parents[1]
 _NULL_STRINGS = ("", "~", "null", "none", "None")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]+)?")
 MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 1_000_000, 50, 500_000
-PLUGIN_PATH_VARIABLE = "QA_DIST_PLUGIN_PATH"  # in the environment, so that subprocesses have it
 _ACCEPTED_FORMS = {
     "cluster.memory_gb": "write gigabytes without a unit, such as 16",
     "cluster.time_minutes": "write whole minutes, such as 720 for 12:00:00",
@@ -95,7 +94,6 @@ def locate_file(
 ) -> Path:
     """Resolve `name` as a path, or else as the stem of a YAML file in `shipped_directory`."""
     if (path := base_directory / Path(name).expanduser()).is_file():
-        _add_plugin_directory(path.absolute().parent)
         return path.absolute()
     shipped_files = {
         path.stem: path for path in sorted(get_shipped_directory(shipped_directory).glob("*.yaml"))
@@ -103,16 +101,6 @@ def locate_file(
     if name not in shipped_files:
         raise InputError(f"{kind} {name!r} is not a file, nor one of {', '.join(shipped_files)}")
     return shipped_files[name]
-
-
-def list_plugin_directories() -> list[str]:
-    """The directories of the grid, config and site files that have been located."""
-    return [entry for entry in os.environ.get(PLUGIN_PATH_VARIABLE, "").split(os.pathsep) if entry]
-
-
-def _add_plugin_directory(directory: Path) -> None:
-    directories = dict.fromkeys([*list_plugin_directories(), str(directory)])
-    os.environ[PLUGIN_PATH_VARIABLE] = os.pathsep.join(directories)
 
 
 def flatten_settings(tree: dict[str, Any], origin: object) -> Settings:
@@ -123,10 +111,10 @@ def flatten_settings(tree: dict[str, Any], origin: object) -> Settings:
             raise InputError(f"{origin}: {key!r} repeats")
         settings[key] = value
         if key not in KEYS and key.rpartition(".")[0] not in OPEN_SECTIONS:
-            keys_with_same_name = [
-                known_key for known_key in KEYS if known_key.endswith("." + key.split(".")[-1])
-            ]
-            suggestion = format_suggestion(key, keys_with_same_name or KEYS)
+            # Only the names are compared, since a shared section would make any two keys close.
+            names = {known_key.partition(".")[2]: known_key for known_key in KEYS}
+            close_name = find_close_match(key.rpartition(".")[2], names)
+            suggestion = f"; did you mean {names[close_name]!r}?" if close_name else ""
             raise InputError(f"{origin}: unknown key {key!r}{suggestion}")
     return settings
 
@@ -162,18 +150,27 @@ def resolve_data_path(value: Any, directory: Path) -> Any:
     return pattern if glob.glob(pattern, recursive=True) else value  # noqa: PTH207
 
 
-def read_preset(
-    name: str, base_directory: Path = Path(), visited_paths: tuple[Path, ...] = ()
-) -> Settings:
-    """The settings of a preset or config file, merged over those of its `base`."""
-    path = locate_file(name, "config", "configs/presets", base_directory).resolve()
-    if path in visited_paths:
-        raise InputError(f"{path}: `base` leads back to this file")
-    if not (tree := read_yaml(path)):
-        raise InputError(f"{path}: the file is empty")
-    base = tree.pop("base", None)
-    inherited = read_preset(str(base), path.parent, (*visited_paths, path)) if base else {}
-    return inherited | resolve_file_settings(tree, path)
+def list_preset_files(name: str, base_directory: Path = Path()) -> dict[Path, dict[str, Any]]:
+    """Return the content of a preset or config file and then of each `base`, by path."""
+    trees: dict[Path, dict[str, Any]] = {}
+    while name:
+        path = locate_file(name, "config", "configs/presets", base_directory).resolve()
+        if path in trees:
+            raise InputError(f"{path}: `base` leads back to this file")
+        trees[path] = read_yaml(path)
+        if not trees[path]:
+            raise InputError(f"{path}: the file is empty")
+        name = str(trees[path].pop("base", ""))
+        base_directory = path.parent
+    return trees
+
+
+def read_preset(name: str, base_directory: Path = Path()) -> Settings:
+    """Return the settings of a preset or config file, merged over those of its `base`."""
+    settings: Settings = {}
+    for path, tree in reversed(list_preset_files(name, base_directory).items()):
+        settings |= resolve_file_settings(tree, path)
+    return settings
 
 
 def get_default_preset(settings: Settings) -> str:

@@ -1,22 +1,22 @@
 """Abort a launch whose first runs all fail the same way, before it spends the rest of its grid."""
 
-from qa_dist.jobs.queue_snapshot import poll_runs
-from qa_dist.sweep.job_records import AbortRecord, JobSubmission, get_abort_file
-from qa_dist.sweep.run import Run
+from qa_dist.sweep.job_records import JobSubmission, get_abort_file
+from qa_dist.sweep.run import Run, read_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 MIN_FAILED_CONFIGURATIONS = 3
 
 
 def abort_on_repeated_failure(sweep: SweepDirectory, submission: JobSubmission) -> None:
+    if any(sweep.get_run(name).read_result() for job in submission.jobs for name in job):
+        return  # without reading all runs, which each failure of a large sweep would repeat
     launched_runs = [
         run
-        for run in poll_runs(sweep)
+        for run in read_runs(sweep)
         if run.submission and run.submission.launch_id == submission.launch_id
     ]
-    if cause := _find_common_failure(launched_runs):
-        with sweep.hold_lock("halting"):
-            AbortRecord(cause=cause).write(get_abort_file(sweep, submission))
+    if _find_common_failure(launched_runs):
+        get_abort_file(sweep, submission).touch()
 
 
 def _find_common_failure(runs: list[Run]) -> str | None:

@@ -2,6 +2,7 @@
 
 import platform
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -9,11 +10,15 @@ from pathlib import Path
 import qa_dist
 from qa_dist.config.code import hash_training_code
 from qa_dist.config.plugins import list_user_files
-from qa_dist.storage import hash_bytes, hash_file, write_atomically
 from qa_dist.planning.grid import Grid
-from qa_dist.sweep.launch_record import UNEDITED_DIRECTORY, DataRecord, Launch
 from qa_dist.planning.plan import Plan
 from qa_dist.planning.portable_study import PortableStudy
+from qa_dist.planning.predictions import OutsideAnswers
+from qa_dist.runs.evaluations import SCORES, read_evaluation, write_evaluation
+from qa_dist.runs.records import EvaluationResult
+from qa_dist.runs.scored_answers import AnswerKey, ScoredPredictions
+from qa_dist.storage import hash_bytes, hash_file, write_atomically
+from qa_dist.sweep.launch_record import UNEDITED_DIRECTORY, DataRecord, Launch
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _PACKAGES = (
@@ -22,7 +27,19 @@ _PACKAGES = (
 )
 
 
-def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: list[str]) -> None:
+def store_predictions(sweep: SweepDirectory, predictions: OutsideAnswers) -> None:
+    """Score an outside system's answers, unless the same code has done so."""
+    directory = sweep.get_predictions_directory(predictions.directory_name)
+    evaluation = read_evaluation(directory)
+    is_intact = evaluation is not None and evaluation.is_intact
+    if not is_intact or EvaluationResult.read(directory / SCORES).code != hash_training_code():
+        file = predictions.file
+        key = AnswerKey(file.open_corpus(), file.scoring)
+        answers = ScoredPredictions.from_texts(key, predictions.texts)
+        write_evaluation(directory, answers, file.has_answers)
+
+
+def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: Sequence[str]) -> None:
     predictions = defaultdict[str, dict[str, str]](dict)
     for answers in plan.outside_answers:
         predictions[answers.path] |= answers.scored_texts

@@ -1,28 +1,41 @@
 """Move a sweep towards its plan: skip finished runs, join active ones, and start the rest."""
 
+import math
 import secrets
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from qa_dist.control.provenance import store_predictions, store_sources
 from qa_dist.errors import InputError, RunError
 from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.schedulers import JobRequest, Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
-from qa_dist.runs.evaluations import Evaluation
-from qa_dist.runs.result_files import request_evaluations
-from qa_dist.storage import remove_staging_paths
-from qa_dist.sweep.inputs import get_relative_locations, store_inputs
-from qa_dist.planning.plan import Plan, read_run_manifests
-from qa_dist.sweep.run import Run, filter_runs_by_pattern
+from qa_dist.planning.grid import Grid
+from qa_dist.planning.plan import Plan, read_run_manifests, replay_study
 from qa_dist.planning.study import Study
+from qa_dist.runs.evaluations import Evaluation
+from qa_dist.runs.result_files import repair_evaluations, request_evaluations
+from qa_dist.sweep.inputs import get_relative_locations, store_inputs
+from qa_dist.sweep.job_records import JobSubmission
+from qa_dist.sweep.run import Run, filter_runs_by_pattern
 from qa_dist.sweep.sweep_directory import STUDY_FILE, SweepDirectory
 
+MAX_TABLE_REFRESHES = 40  # while one round runs
 _STOPPING_TIMEOUT_SECONDS = 600
 
 SupervisorProcess = subprocess.Popen[bytes] | None  # as `Scheduler.submit_jobs` returns it
+
+
+@dataclass(frozen=True)
+class LaunchRequest:
+    grid: Grid
+    plan: Plan
+    overrides: Sequence[str] = ()  # as they were typed
+    rerun_pattern: str | None = None
+    is_attached: bool = False  # the launcher waits, and its jobs may stop when it does
 
 
 @dataclass(frozen=True)
@@ -33,7 +46,7 @@ class Decision:
     to_start: list[Run] = field(default_factory=list)  # in order; it includes `to_replace`
 
 
-def _ignore(decision: Decision) -> None: ...
+DecisionHandler = Callable[[Decision], None]
 
 
 def decide_actions(runs: list[Run], rerun_pattern: str | None) -> Decision:
@@ -51,29 +64,35 @@ def decide_actions(runs: list[Run], rerun_pattern: str | None) -> Decision:
 
 
 def reconcile_sweep(
-    plan: Plan,
-    scheduler: Scheduler,
-    rerun_pattern: str | None,
-    is_attached: bool,
-    announce: Callable[[Decision], None],
+    launch: LaunchRequest, scheduler: Scheduler, on_decision: DecisionHandler | None = None
 ) -> SupervisorProcess:
-    """For a launcher: store its request, then read the sweep, decide, and submit what is due."""
-    sweep, variables = scheduler.sweep, create_code_snapshot(plan.list_models())
+    """Store a launcher's inputs, then read the sweep, decide, and submit what is due."""
+    sweep = scheduler.sweep
+    variables = create_code_snapshot(launch.plan.list_models())
     with sweep.hold_lock("launch"):
-        for answers in plan.outside_answers:
-            answers.store(sweep)
-        store_inputs(sweep, plan.list_datasets())
+        for predictions in launch.plan.outside_answers:
+            store_predictions(sweep, predictions)
+        store_inputs(sweep, launch.plan.list_datasets())
         _reopen_corrupt_results(sweep)
-        plan = plan.advance(sweep)
-        _request_evaluations(sweep, plan)
-        decision = _wait_for_decision(sweep, plan, rerun_pattern)
-        return _apply_decision(plan, scheduler, decision, variables, is_attached, announce)
+        plan = launch.plan.advance(sweep)
+        _rescore_test_sets(sweep, plan)
+        decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
+        _check_weights(decision)
+        if _request_evaluations(sweep, plan):  # a run may have ended just before its request
+            decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
+        request, submissions = _prepare_jobs(plan, scheduler, decision, variables)
+        store_sources(sweep, launch.grid, launch.plan, launch.overrides)
+        if on_decision:
+            on_decision(decision)
+        if submissions:
+            return scheduler.submit_jobs(request, submissions, launch.is_attached)
+    return None
 
 
-def continue_study(
-    sweep: SweepDirectory, is_attached: bool = False, announce: Callable[[Decision], None] = _ignore
+def submit_next_round(
+    sweep: SweepDirectory, is_attached: bool, on_decision: DecisionHandler | None
 ) -> SupervisorProcess:
-    """For whoever sees a round end: submit the next one, if the results call for it.
+    """Submit the runs that a study's results call for, once its current round has ended.
 
     Unlike a launcher, it retries nothing, and leaves a cancelled or halted study as it is.
     """
@@ -83,15 +102,18 @@ def continue_study(
         if any(run.state not in ("done", "failed", "new") for run in poll_runs(sweep)):
             return None
         study = Study.read(sweep / STUDY_FILE)
-        plan = Plan(study.manifest, {}, study).advance(sweep)
+        plan = replay_study(study, sweep)
         _request_evaluations(sweep, plan)
         decision = decide_actions(poll_runs(sweep, plan.manifest), rerun_pattern=None)
-        decision = replace(
-            decision, to_start=[run for run in decision.to_start if run.state == "new"]
-        )
+        new_runs = [run for run in decision.to_start if run.state == "new"]
+        decision = replace(decision, to_start=new_runs)
         scheduler = create_scheduler(study.scheduler, sweep)
-        announce = announce if decision.to_start else _ignore
-        return _apply_decision(plan, scheduler, decision, study.variables, is_attached, announce)
+        request, submissions = _prepare_jobs(plan, scheduler, decision, study.variables)
+        if not submissions:
+            return None
+        if on_decision:
+            on_decision(decision)
+        return scheduler.submit_jobs(request, submissions, is_attached)
 
 
 def build_job_request(
@@ -102,21 +124,19 @@ def build_job_request(
     return JobRequest(launch_id, resources, decision.runs, variables)
 
 
-def _apply_decision(
-    plan: Plan,
-    scheduler: Scheduler,
-    decision: Decision,
-    variables: dict[str, str],
-    is_attached: bool,
-    announce: Callable[[Decision], None],
-) -> SupervisorProcess:
-    sweep, request = (
-        scheduler.sweep,
-        build_job_request(plan, decision, secrets.token_hex(4), variables),
-    )
+def _prepare_jobs(
+    plan: Plan, scheduler: Scheduler, decision: Decision, variables: dict[str, str]
+) -> tuple[JobRequest, list[JobSubmission]]:
+    """Group the due runs into jobs, and write the files that those jobs read."""
+    sweep = scheduler.sweep
+    request = build_job_request(plan, decision, secrets.token_hex(4), variables)
     submissions = scheduler.plan_submissions(request) if decision.to_start else []
+    # Each refresh reads every run, so their number is bounded to keep the total linear.
+    interval = math.ceil(len(decision.runs) / MAX_TABLE_REFRESHES) or 1
+    for submission in submissions:
+        submission.refresh_after = list(request.resources)[interval - 1 :: interval]
 
-    _remove_abandoned_files(sweep, decision.runs)
+    sweep.remove_abandoned_files([run.directory for run in decision.runs if not run.is_active])
     sweep.archive_paths([run.directory.path for run in decision.to_replace])
     _create_runs(sweep, plan, decision)
     if plan.study:
@@ -125,8 +145,7 @@ def _apply_decision(
     else:
         (sweep / STUDY_FILE).unlink(missing_ok=True)
     sweep.write_manifest(plan.manifest)
-    announce(decision)
-    return scheduler.submit_jobs(request, submissions, is_attached) if submissions else None
+    return request, submissions
 
 
 def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | None) -> Decision:
@@ -155,11 +174,26 @@ def _reopen_corrupt_results(sweep: SweepDirectory) -> None:
             run.remove_result()
 
 
-def _request_evaluations(sweep: SweepDirectory, plan: Plan) -> None:
-    """Of the runs that exist. One that is finished or active keeps its other files."""
+def _rescore_test_sets(sweep: SweepDirectory, plan: Plan) -> None:
     for name, spec in plan.specs.items():
-        if (run := sweep.get_run(name)).path.is_dir():
-            request_evaluations(run, spec.data)
+        repair_evaluations(sweep.get_run(name), spec.data)
+
+
+def _request_evaluations(sweep: SweepDirectory, plan: Plan) -> bool:
+    """Ask the existing runs to answer the plan's test sets. Return whether any request changed."""
+    runs = {sweep.get_run(name): spec for name, spec in plan.specs.items()}
+    changes = [request_evaluations(run, runs[run].data) for run in runs if run.path.is_dir()]
+    return any(changes)
+
+
+def _check_weights(decision: Decision) -> None:
+    """Refuse a further test set for a finished run that has no weights, as in a bundle."""
+    for run in decision.to_start:
+        if run.result and not run.directory.has_weights and run not in decision.to_replace:
+            raise InputError(
+                f"{run.label!r} has no weights with which to answer a further test set; use a "
+                "bundle made with --weights, or train again with --rerun '*'"
+            )
 
 
 def _select_reruns(runs: list[Run], pattern: str | None) -> list[Run]:
@@ -172,14 +206,6 @@ def _select_reruns(runs: list[Run], pattern: str | None) -> list[Run]:
         if run.state in ("running", "queued"):
             raise InputError(f"--rerun: {run.label!r} is {run.state}; cancel it first")
     return matches
-
-
-def _remove_abandoned_files(sweep: SweepDirectory, runs: list[Run]) -> None:
-    directories = [sweep.path, sweep / "jobs"]
-    for run in runs:
-        if not run.is_active:
-            directories += run.directory.path, run.directory / "attempts"
-    remove_staging_paths(*directories)
 
 
 def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
@@ -197,4 +223,4 @@ def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
         if directory.read_result() is None:  # otherwise it only has test sets to answer
             copies = get_relative_locations(sweep, spec.data)
             directory.create(spec, [] if directory in replaced else predecessors, copies)
-        request_evaluations(directory, spec.data)
+            request_evaluations(directory, spec.data)

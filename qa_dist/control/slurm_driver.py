@@ -10,20 +10,24 @@ import os
 import secrets
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import submitit
 
-from qa_dist.errors import InputError, RunError
+from qa_dist.control.advance import RunEndHandler, end_job
 from qa_dist.control.fail_fast import abort_on_repeated_failure
-from qa_dist.control.advance import finalize_sweep_if_inactive
+from qa_dist.errors import InputError
 from qa_dist.jobs.ranks import Node
-from qa_dist.control.reconcile import continue_study
 from qa_dist.jobs.schedulers import JobRequest
-from qa_dist.jobs.slurm.current_job import JOB_INDEX, RESTART_COUNT, read_current_job
+from qa_dist.jobs.slurm.current_job import (
+    HEAD_ADDRESS_VARIABLE,
+    JOB_INDEX,
+    RESTART_COUNT,
+    read_current_job,
+)
 from qa_dist.jobs.slurm.queue import JOB_PREFIX, run_slurm_command
 from qa_dist.jobs.slurm.scheduler import SlurmScheduler
+from qa_dist.jobs.slurm.submission import submit_array
 from qa_dist.jobs.snapshot import SNAPSHOT_VARIABLES
 from qa_dist.jobs.supervisor import Supervisor
 from qa_dist.runs.run_directory import RunDirectory
@@ -33,15 +37,16 @@ from qa_dist.sweep import job_records
 from qa_dist.sweep.job_records import Attempt, JobSubmission, should_schedule_run
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
-HEAD_ADDRESS_VARIABLE = "QA_DIST_HEAD_ADDRESS"
-
 
 def supervise_node(sweep_path: str, token: str) -> None:
     stop = StopRequest()  # replaces submitit's handlers, which requeue before any rank has saved
     sweep, job = SweepDirectory(Path(sweep_path)), submitit.JobEnvironment()
     node = Node(job.node, job.num_nodes, os.environ.get(HEAD_ADDRESS_VARIABLE, ""), RESTART_COUNT)
-    supervisor = Supervisor(sweep, job_records.read_submission(sweep, token), JOB_INDEX, node, stop)
-    supervisor.supervise_runs()
+    submission = job_records.read_submission(sweep, token)
+    supervisor = Supervisor(sweep, submission, JOB_INDEX, node, stop)
+    supervisor.supervise_runs(handler := RunEndHandler(sweep, submission))
+    if not stop.signal:
+        handler.wait_for_tables()
     if node.count > 1 and stop.signal and supervisor.last_outcome not in ("paused", "stopped"):
         sys.exit(1)  # the signal came between two runs; another node may be waiting in the next
 
@@ -63,23 +68,22 @@ def requeue_or_finalize_job(
     if has_step_failed and not job.is_preempted:
         _record_supervisor_crash(sweep, submission, runs, last_attempts)
     if not all(run.is_finished for run in runs):
-        with suppress(RunError):
-            abort_on_repeated_failure(sweep, submission)
+        abort_on_repeated_failure(sweep, submission)
 
     pending_runs = [run for run in runs if should_schedule_run(sweep, submission, run)]
     outcomes = [last_attempts[run].outcome for run in pending_runs if run in last_attempts]
     # SIGTERM from a user stops runs for good, but it also announces a preemption's grace time.
     if pending_runs and (job.is_preempted or "stopped" not in outcomes):
-        if not job.try_requeue() and not read_current_job().is_superseded:
+        if job.try_requeue() or read_current_job().is_superseded:
+            return 0
+        try:
             _submit_successor(sweep, submission, pending_runs)
-        return 0
+            return 0
+        except InputError as error:
+            print(f"error: this job could not be requeued or replaced: {error}", file=sys.stderr)
     if job_records.get_abort_file(sweep, submission).exists():
         run_slurm_command("scancel", "--state=PENDING", f"--name={JOB_PREFIX}{submission.token}")
-    try:
-        continue_study(sweep)
-    except (InputError, RunError) as error:
-        print(f"error: the next round was not submitted: {error}", file=sys.stderr)
-    finalize_sweep_if_inactive(sweep)
+    end_job(sweep, submission, JOB_INDEX)
     return 0 if all(run.is_finished for run in runs) else 1
 
 
@@ -87,8 +91,6 @@ def _submit_successor(
     sweep: SweepDirectory, submission: JobSubmission, runs: list[RunDirectory]
 ) -> None:
     """A new job in place of a requeue. It inherits the runs' failures, so retries stay bounded."""
-    from qa_dist.jobs.slurm.submission import submit_array  # which imports this module
-
     failures = {
         run.name: job_records.count_failures(
             job_records.read_attempts(run, submission.token),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qa_dist.config.schema import ClusterConfig
 from qa_dist.jobs.cuda_driver import Gpu, describe_visible_gpus
-from qa_dist.runs.process import GPU_LOAD_VARIABLE
+from qa_dist.runs.process import GPU_LOAD_VARIABLE, read_requested_threads
 from qa_dist.storage import write_text
 
 # An H100 has 132 multiprocessors, and the default recurrence uses 16 of them.
@@ -75,7 +75,7 @@ class Devices:
         gpus = gpus[:ranks] if cluster.gpus_per_node else []
         # The thread count changes rounding, so it must not depend on what else is running.
         fair_share = 1 if gpus else max(1, self._cores // (self._max_runs * ranks))
-        threads = min(cluster.cpus_per_task or fair_share, self._cores)
+        threads = min(cluster.cpus_per_task or read_requested_threads() or fair_share, self._cores)
         cores = Fraction(0 if gpus else ranks * threads, self._get_run_limit(cluster))
         is_full = (
             len(self._allocations) >= self._max_runs

@@ -1,7 +1,4 @@
-"""Run jobs on this machine, under a supervisor process of their own.
-
-python -m qa_dist.jobs.local SWEEP_DIR TOKEN [LAUNCHER_PID]
-"""
+"""Run jobs on this machine, under a supervisor process of their own."""
 
 import fcntl
 import os
@@ -14,15 +11,15 @@ from pathlib import Path
 import psutil
 
 from qa_dist.config.schema import ClusterConfig
-from qa_dist.errors import InputError, RunError
+from qa_dist.errors import InputError
 from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import count_runs_per_gpu, list_visible_gpus
 from qa_dist.jobs.schedulers import JobRequest, Scheduler
 from qa_dist.runs.process import count_available_cores
-from qa_dist.runs.signals import StopRequest, defer_signals
-from qa_dist.sweep.job_records import JobStatus, JobSubmission, read_submission
-from qa_dist.sweep.sweep_directory import SweepDirectory
+from qa_dist.runs.signals import defer_signals
+from qa_dist.sweep.job_records import JobStatus, JobSubmission
 
+_DRIVER_MODULE = "qa_dist.control.local_driver"
 _MEMORY_BYTES_PER_RUN = 4 << 30
 _MIN_FREE_BYTES = 1 << 20
 
@@ -71,7 +68,7 @@ class LocalScheduler(Scheduler):
         """An attached supervisor saves and stops when this process ends."""
         [submission] = submissions
         submission.assign_runs(self.sweep)
-        command = [sys.executable, "-m", __name__, str(self.sweep.path), submission.token]
+        command = [sys.executable, "-m", _DRIVER_MODULE, str(self.sweep.path), submission.token]
         if is_attached:
             command.append(str(os.getpid()))
         # The supervisor inherits the lock, which therefore shows whether it is alive.
@@ -120,29 +117,3 @@ class LocalScheduler(Scheduler):
             with suppress(psutil.Error, IndexError):
                 return submission.token in psutil.Process(int(submission.job_ids[0])).cmdline()
         return False
-
-
-def supervise_job(sweep: SweepDirectory, token: str, launcher_pid: int | None) -> None:
-    # Imported here, because `status` imports this module and must stay fast.
-    from qa_dist.control.advance import finalize_sweep_if_inactive
-    from qa_dist.jobs.ranks import Node
-    from qa_dist.control.reconcile import continue_study
-    from qa_dist.jobs.supervisor import Supervisor
-
-    stop = StopRequest(launcher_pid)
-    stopping_marker = sweep.get_job_file(token, "stopping")
-    supervisor = Supervisor(sweep, read_submission(sweep, token), 0, Node(), stop)
-    supervisor.supervise_runs(on_stop=stopping_marker.touch)
-    if not stop.signal:
-        if launcher_pid:  # it starts any further round itself, attached, and then finalizes
-            return
-        continue_study(sweep)
-    finalize_sweep_if_inactive(sweep)
-
-
-if __name__ == "__main__":
-    launcher_pid = int(sys.argv[3]) if len(sys.argv) > 3 else None
-    try:
-        supervise_job(SweepDirectory(Path(sys.argv[1])), sys.argv[2], launcher_pid)
-    except RunError as error:
-        sys.exit(f"error: {error}")

@@ -1,32 +1,36 @@
-"""Read a sweep's runs against one snapshot of each scheduler's queue."""
+"""Ask the schedulers about a sweep's jobs, and record those that have ended."""
 
-import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 
 from qa_dist.errors import RunError
 from qa_dist.jobs.schedulers import create_scheduler
-from qa_dist.sweep.job_records import JobEnd, JobStatus, JobSubmission, get_job_end_file
+from qa_dist.sweep import job_records
+from qa_dist.sweep.job_records import JobStatus, JobSubmission
 from qa_dist.sweep.manifest import SweepManifest
 from qa_dist.sweep.run import Run, read_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
-_ACTIVE_PHASES = "pending", "running", "stopping"
+
+class _QueueSnapshot:
+    def __init__(self, sweep: SweepDirectory) -> None:
+        self._sweep = sweep
+        self._get_scheduler = cache(partial(create_scheduler, sweep=sweep))
+        self._statuses: dict[tuple[str, int], JobStatus] = {}
+
+    def get_job_status(self, submission: JobSubmission, job_index: int) -> JobStatus:
+        if (key := (submission.token, job_index)) not in self._statuses:
+            scheduler = self._get_scheduler(submission.scheduler)
+            status = self._statuses[key] = scheduler.get_job_status(submission, job_index)
+            if not status.is_active:
+                job_records.record_job_end(self._sweep, submission, job_index, status)
+        return self._statuses[key]
 
 
 def poll_runs(sweep: SweepDirectory, manifest: SweepManifest | None = None) -> list[Run]:
-    """Read the runs with their jobs' current states, and record the jobs that have ended."""
-    get_scheduler = cache(partial(create_scheduler, sweep=sweep))
-    statuses: dict[tuple[str, int], JobStatus] = {}
-
-    def get_job_status(submission: JobSubmission, job_index: int) -> JobStatus:
-        if (key := (submission.token, job_index)) not in statuses:
-            scheduler = get_scheduler(submission.scheduler)
-            statuses[key] = scheduler.get_job_status(submission, job_index)
-            record_job_status(sweep, submission, job_index, statuses[key])
-        return statuses[key]
-
-    return read_runs(sweep, manifest, get_job_status)
+    """Read the runs against one snapshot of each scheduler's queue."""
+    return read_runs(sweep, manifest, _QueueSnapshot(sweep).get_job_status)
 
 
 def record_job_ends(sweep: SweepDirectory) -> None:
@@ -35,13 +39,11 @@ def record_job_ends(sweep: SweepDirectory) -> None:
         poll_runs(sweep)
 
 
-def record_job_status(
-    sweep: SweepDirectory, submission: JobSubmission, job_index: int, status: JobStatus
-) -> None:
-    path = get_job_end_file(sweep, submission, job_index)
-    if not os.access(path.parent, os.W_OK):  # the sweep is another user's, or is archived
-        return
-    if status.phase in _ACTIVE_PHASES:  # it may have been requeued by hand
-        path.unlink(missing_ok=True)
-    elif JobEnd.read_if_valid(path) != (end := JobEnd(status=status)):
-        end.write(path)
+def list_active_jobs(sweep: SweepDirectory) -> Iterator[tuple[JobSubmission, int]]:
+    """Yield each job that is in the queue and has not recorded its end, the last ones first."""
+    snapshot = _QueueSnapshot(sweep)
+    for submission in job_records.list_submissions(sweep):
+        for job_index in reversed(range(len(submission.jobs))):
+            statuses = partial(job_records.read_job_status, sweep), snapshot.get_job_status
+            if all(get_status(submission, job_index).is_active for get_status in statuses):
+                yield submission, job_index

@@ -9,16 +9,14 @@ import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from qa_dist.errors import InputError, LostOwnershipError, RunError
+from qa_dist.errors import LostOwnershipError
 from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import Devices, count_runs_per_gpu, is_gpu_exclusive, list_visible_gpus
-from qa_dist.control.fail_fast import abort_on_repeated_failure
 from qa_dist.jobs.mps import run_mps
 from qa_dist.jobs.ranks import Node, RankGroup
-from qa_dist.results.leaderboard import refresh_leaderboard
 from qa_dist.runs.process import count_available_cores
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import StopRequest
@@ -28,12 +26,13 @@ from qa_dist.sweep.job_records import (
     JobSubmission,
     LatestRestart,
     Outcome,
-    get_cancel_marker,
+    get_job_end_file,
     should_schedule_run,
 )
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _POLL_SECONDS = 0.1
+_FAILED_OUTCOMES = "crashed", "failed"
 
 
 class Supervisor:
@@ -47,17 +46,27 @@ class Supervisor:
     ) -> None:
         self.sweep, self.submission, self.node, self.stop = sweep, submission, node, stop
         self._restart_file = sweep.get_job_file(f"{submission.token}.{job_index}", "restart")
+        self._end_file = get_job_end_file(sweep, submission, job_index)
         self.waiting = deque(map(sweep.get_run, submission.jobs[job_index]))
         self.clusters = {run: run.read_config().cluster for run in self.waiting}
         self.active: list[RankGroup] = []
         self.attempt_counts: Counter[RunDirectory] = Counter()
         self.last_outcome: Outcome | None = None
 
-    def supervise_runs(self, on_stop: Callable[[], None] = lambda: None) -> None:
-        """Returns when no run is left. `on_stop` is called while runs stop on a signal."""
+    def supervise_runs(
+        self,
+        on_run_end: Callable[[RunDirectory, bool], None],
+        on_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Train the job's runs until none is left.
+
+        `on_run_end` gets each run that ends, and whether it failed. `on_stop` is called while runs
+        stop on a signal. Neither may block.
+        """
         with ExitStack() as resources:
             resources.enter_context(guard_writes(self._check_sweep_exists))
             if self.node.restart:
+                self._end_file.unlink(missing_ok=True)  # it may have been requeued by hand
                 LatestRestart(restart=self.node.restart).write(self._restart_file)
             self.devices = self._set_up_devices(resources)
             while self.waiting or self.active:
@@ -70,7 +79,9 @@ class Supervisor:
                 for ranks in list(self.active):
                     if outcome_and_cause := ranks.poll_outcome():
                         self._handle_run_exit(ranks, *outcome_and_cause)
-                    elif get_cancel_marker(ranks.run).exists():
+                        if self.node.index == 0 and not self.stop.signal:
+                            on_run_end(ranks.run, self.last_outcome in _FAILED_OUTCOMES)
+                    elif ranks.run.cancel_marker.exists():
                         ranks.send_signal(signal.SIGTERM)
 
     def _check_sweep_exists(self) -> None:
@@ -140,20 +151,11 @@ class Supervisor:
         ranks.attempt.record_end(run, outcome, cause)
         print(f"{run.name}: {outcome} {cause}", flush=True)
 
-        has_failed = outcome in ("crashed", "failed")
         if self.node.count > 1:
             # Nodes cannot agree on a retry from here. Exiting lets the batch script decide.
-            if has_failed:
+            if outcome in _FAILED_OUTCOMES:
                 sys.exit(1)
-            if outcome != "finished" and not get_cancel_marker(run).exists():
+            if outcome != "finished" and not run.cancel_marker.exists():
                 self.waiting.clear()
         elif outcome in ("crashed", "deferred", "paused"):
             self.waiting.appendleft(run)
-
-        if self.node.index == 0 and not self.stop.signal:
-            # Errors are ignored so that the job's other runs continue. The leaderboard is
-            # refreshed again when the job ends.
-            with suppress(OSError, InputError, RunError):
-                if has_failed:
-                    abort_on_repeated_failure(self.sweep, self.submission)
-                refresh_leaderboard(self.sweep)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from qa_dist.errors import InputError
 from qa_dist.planning.grid_file import ClaimRequest
 from qa_dist.sweep.manifest import Claim, Configuration
-from qa_dist.sweep.names import find_name
+from qa_dist.sweep.names import escape_controls, find_name
 
 
 def resolve_claims(
-    requests: list[ClaimRequest],
+    requests: dict[ClaimRequest, bool],
     configurations: list[Configuration],
     experiments: dict[str, str],
     log: Callable[[str], None],
@@ -17,9 +17,12 @@ def resolve_claims(
     """`experiments` has a hash by name, which is equal for configurations that train alike."""
     dev_hashes = {configuration.name: configuration.dev_hash for configuration in configurations}
     claims = []
-    for request in dict.fromkeys(requests):
+    for request, is_optional in requests.items():
         try:
-            better, than = (find_name(each, dev_hashes) for each in (request.better, request.than))
+            better, than = (
+                find_name(escape_controls(pattern), dev_hashes)
+                for pattern in (request.better, request.than)
+            )
             if better == than or dev_hashes[better] != dev_hashes[than]:
                 raise InputError("they must be two configurations on the same dev set")
             if better in experiments and experiments[better] == experiments.get(than):
@@ -27,7 +30,7 @@ def resolve_claims(
             claims.append(Claim(better=better, than=than))
         except InputError as error:
             description = f"the claim that {request.better!r} is better than {request.than!r}"
-            if not request.is_optional:
+            if not is_optional:
                 raise InputError(f"{description}: {error}") from None
             log(f"{description} is left out of the narrowed grid")
     return claims

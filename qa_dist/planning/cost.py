@@ -10,11 +10,11 @@ from functools import cache
 
 from qa_dist.config.schema import ClusterConfig, Config, ModelConfig
 from qa_dist.errors import InputError
+from qa_dist.planning.plan import read_run_manifests
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import Schedule
 from qa_dist.storage import get_last_line
-from qa_dist.planning.plan import read_run_manifests
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 # Derived from the hardware's specifications. `make gpu-check` prints them beside measurements.

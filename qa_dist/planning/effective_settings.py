@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from qa_dist.config.plugins import list_plugins
 from qa_dist.config.schema import Settings
 from qa_dist.errors import InputError
+from qa_dist.planning.grid import GridPoint
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.runs.schedule import measure_training_set
 from qa_dist.storage import hash_value
-from qa_dist.planning.grid import GridPoint
 
 _KEYS_READ_WITHOUT_STEPS = ("train.seed", "train.precision", "train.kernels")
 

@@ -1,40 +1,35 @@
-"""Expand a grid file into runs."""
+"""Expand a grid file, and those that it includes, into runs."""
 
 import itertools
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from qa_dist.config.checks import check_config
+from qa_dist.config.plugins import add_plugin_directories
 from qa_dist.config.schema import Config, Settings, is_file_key
 from qa_dist.config.settings import (
     build_config,
     flatten_settings,
     get_default_preset,
+    list_preset_files,
     locate_file,
     read_preset,
-    read_yaml,
-    require_mapping,
+    resolve_data_path,
     resolve_file_settings,
 )
 from qa_dist.errors import InputError, format_suggestion
-from qa_dist.planning.grid_file import (
-    Design,
-    Search,
-    parse_search,
-    parse_seed_stages,
-    parse_variant_space,
-)
+from qa_dist.planning.grid_file import ClaimRequest, GridFile, Variant
+from qa_dist.planning.tuning import Search, parse_space
+from qa_dist.runs.identity import is_result_key
+from qa_dist.sweep.manifest import DEFAULT_MARGIN, PublishedScores
+from qa_dist.sweep.names import escape_controls
 from qa_dist.sweep.publication import remove_directories
 
-MAX_RUNS = 10_000
-GRID_KEYS = (
-    *("base", "seeds", "axes", "variants", "exclude", "include"),
-    *("tune", "predictions", "claims", "margin", "revisions"),
-)
+MAX_RUNS = 10_000  # with the trials of tuning
 
 
 @dataclass(frozen=True)
@@ -48,46 +43,209 @@ class GridPoint:
     varied_keys: frozenset[str]  # the settings that the axes and variants set
     search: Search
     seed_stages: list[int]  # empty if its seeds are fixed
+    published: PublishedScores | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grid:
-    path: Path
-    points: list[GridPoint]
-    design: Design
+    """What a grid file and those that it includes ask for."""
 
-    @property
-    def name(self) -> str:
-        return self.path.stem
+    path: Path
+    points: list[GridPoint] = field(default_factory=list)
+    # True if an override or an exclusion may have removed the claim's configurations.
+    claims: dict[ClaimRequest, bool] = field(default_factory=dict)
+    predictions: dict[str, dict[str, str]] = field(default_factory=dict)  # files by system and set
+    margin: float = DEFAULT_MARGIN
+    revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub name
+
+    def add_study_options(self, file: GridFile, directory: Path, is_narrowed: bool) -> None:
+        """Add a file's keys after those of the files that it includes, so that its own apply."""
+        self.claims |= dict.fromkeys(file.claims, is_narrowed)
+        for name, files in file.predictions.items():
+            self.predictions[escape_controls(name)] = {
+                set_name: str(Path(resolve_data_path(file_name, directory)).expanduser())
+                for set_name, file_name in files.items()
+            }
+        self.revisions |= file.revisions
+        if file.margin is not None:
+            self.margin = file.margin
 
 
 @dataclass(frozen=True)
-class _GridFile:
-    """The keys of one file that also apply to the grids that it includes."""
+class _Scope:
+    """A file that is being expanded, with the keys that also apply to the grids it includes."""
 
     path: Path
+    file: GridFile
     rules: list[dict[str, Any]]  # of `exclude`
     seed_stages: list[int]
     search: Search
     seen_variants: set[str] = field(default_factory=set)
 
 
-def expand_grid(grid: str, defaults: Settings, overrides: Settings) -> Grid:
-    """Settings apply in increasing precedence: `defaults`, the run's base, the grid's own
-    settings, the run's variant, its axis levels, and `overrides`, which may list seeds."""
-    path, design = locate_file(grid, "grid", "configs/grids"), Design()
-    seeds = {}
-    if "train.seed" in overrides:
-        seeds["train.seed"] = _require_values(overrides["train.seed"], "train.seed", path)
-    groups = (
-        _expand_file(path, defaults, overrides | seed, (), design) for seed in _combine_axes(seeds)
+def expand_grid(name: str, defaults: Settings, overrides: Settings) -> Grid:
+    """Return the grid's runs, and make the plug-ins beside its files importable.
+
+    Settings apply in increasing precedence: `defaults`, the run's base, the grid's own settings,
+    the run's variant, its axis levels, and `overrides`, which may list seeds.
+    """
+    grid = Grid(locate_file(name, "grid", "configs/grids"))
+    points = (
+        point
+        for seed_override in _list_seed_overrides(overrides.get("train.seed"), grid.path)
+        for point in _expand_file(grid, grid.path, defaults, overrides | seed_override, ())
     )
-    points = list(itertools.islice(itertools.chain.from_iterable(groups), MAX_RUNS + 1))
-    if len(points) > MAX_RUNS:
-        raise InputError(f"{path}: the grid has over {MAX_RUNS:,} runs, which is the limit")
-    if not points:
-        raise InputError(f"{path}: `exclude` leaves no runs")
-    return Grid(path, [_pin_revision(point, design.revisions) for point in points], design)
+    grid.points = list(itertools.islice(points, MAX_RUNS + 1))
+    trial_counts = {
+        point.name: point.search.trial_count for point in grid.points if point.search.space
+    }
+    if len(grid.points) + sum(trial_counts.values()) > MAX_RUNS:
+        raise InputError(f"{grid.path}: the grid has over {MAX_RUNS:,} runs and trials, the limit")
+    if not grid.points:
+        raise InputError(f"{grid.path}: `exclude` leaves no runs")
+    grid.points = [_pin_revision(point, grid.revisions) for point in grid.points]
+    return grid
+
+
+def _expand_file(
+    grid: Grid, path: Path, defaults: Settings, overrides: Settings, parents: tuple[_Scope, ...]
+) -> Iterator[GridPoint]:
+    if any(parent.path.resolve() == path.resolve() for parent in parents):
+        raise InputError(f"{path}: `include` leads back to this file")
+    file = GridFile.read(path)
+    add_plugin_directories([path])
+    stages = file.seed_range.stages if file.seed_range else []
+    if "train.seed" in overrides:  # from the command line, or from a file that includes this one
+        stages = parents[-1].seed_stages if parents else []
+    search = Search(parse_space(file.tune.space, f"{path}: tune: space"), file.tune.trials)
+    if parents and parents[-1].search.space:
+        search = parents[-1].search
+    rules = [_flatten_with_names(rule, f"{path}: exclude", "variant") for rule in file.exclude]
+    scopes = *parents, _Scope(path, file, rules, stages, search)
+
+    common_settings = resolve_file_settings(file.settings, path)
+    for name in file.include or ():
+        included_path = locate_file(name, "grid", "configs/grids", path.parent)
+        for seed_override in _list_seed_overrides(file.list_seeds(), path):
+            yield from _expand_file(
+                grid, included_path, defaults, common_settings | seed_override | overrides, scopes
+            )
+            if "train.seed" in overrides:
+                break
+    axes = _flatten_with_names(file.axes, f"{path}: axes")
+    if not file.include or file.base or axes or file.variants:
+        yield from _expand_axes(axes, defaults, common_settings, overrides, scopes)
+    is_narrowed = bool(overrides.keys() & axes.keys()) or any(parent.rules for parent in parents)
+    grid.add_study_options(file, path.parent, is_narrowed)
+    _check_excluded_variants(scopes[-1])
+
+
+def _expand_axes(
+    axes: dict[str, Any],
+    defaults: Settings,
+    common_settings: Settings,
+    overrides: Settings,
+    scopes: tuple[_Scope, ...],
+) -> Iterator[GridPoint]:
+    path = scopes[-1].path
+    file = scopes[-1].file
+    for scope in scopes:
+        scope.seen_variants.update(file.variants)
+
+    @cache
+    def read_base(name: str) -> Settings:
+        add_plugin_directories(list_preset_files(name, path.parent))
+        return read_preset(name, path.parent)
+
+    for combination in _combine_axes(axes, overrides, scopes[-1]):
+        variant_name = combination.pop("variant", None)
+        variant = file.variants.get(variant_name) or Variant()
+        own_settings = flatten_settings(variant.settings, f"{path}: variant {variant_name}")
+        own_settings |= {key: value for key, value in combination.items() if key != "base"}
+        base = combination.get("base") or variant.base or file.base
+        base = base or get_default_preset(common_settings | own_settings | overrides)
+        file_settings = (
+            read_base(base) | common_settings | resolve_file_settings(own_settings, path)
+        )
+        settings = defaults | file_settings | overrides
+        config = build_config(settings)
+        names = {"base": base, "variant": variant_name}
+        if any(
+            _matches_exclusion(rule, names, settings, config, scope.path)
+            for scope in scopes
+            for rule in scope.rules
+        ):
+            continue
+        check_config(config)
+
+        values = config.to_settings() | {"base": Path(base).stem, "variant": variant_name}
+        shown_axes = ["variant"] * bool(variant_name) + list(combination)
+        levels = {
+            key: escape_controls(_format_level(key, values.get(key)))
+            for key in shown_axes
+            if key != "train.seed" and key not in overrides
+        }
+        name = _format_name(levels, Path(base).stem)
+        yield GridPoint(
+            name=name,
+            config=config,
+            grid=path.stem,
+            levels=levels,
+            varied_keys=frozenset(own_settings.keys() - overrides.keys()),
+            search=_narrow_search(scopes[-1], variant, fixed_keys={*own_settings, *overrides}),
+            seed_stages=scopes[-1].seed_stages,
+            published=_find_published_scores(file, name, config, file_settings),
+        )
+
+
+def _combine_axes(
+    axes: dict[str, Any], overrides: Settings, scope: _Scope
+) -> Iterator[dict[str, Any]]:
+    """Yield each combination of a variant, the levels of the axes, and a seed."""
+    levels: dict[str, list[Any]] = {"variant": list(scope.file.variants)}
+    levels |= {key: _list_values(values, key, scope.path) for key, values in axes.items()}
+    if seeds := scope.file.list_seeds():
+        levels["train.seed"] = seeds
+    levels = {
+        key: [overrides[key]] if key in overrides else levels[key] for key in levels if levels[key]
+    }
+    if (run_count := math.prod(map(len, levels.values()))) > MAX_RUNS:
+        raise InputError(
+            f"{scope.path}: the grid has {run_count:,} runs; the limit is {MAX_RUNS:,}"
+        )
+    for combination in itertools.product(*levels.values()):
+        yield dict(zip(levels, combination, strict=True))
+
+
+def _list_seed_overrides(seeds: Any, path: Path) -> list[Settings]:
+    if seeds is None:
+        return [{}]
+    return [{"train.seed": seed} for seed in _list_values(seeds, "train.seed", path)]
+
+
+def _narrow_search(scope: _Scope, variant: Variant, fixed_keys: set[str]) -> Search:
+    """Return the search without the keys that the variant, an axis or the command line sets."""
+    space = scope.search.space
+    if variant.tune:
+        space = parse_space(variant.tune.space, f"{scope.path}: variants: tune: space")
+    tuned_space = {key: entry for key, entry in space.items() if key not in fixed_keys}
+    return Search(tuned_space, scope.search.trial_count)
+
+
+def _find_published_scores(
+    file: GridFile, name: str, config: Config, file_settings: Settings
+) -> PublishedScores | None:
+    """Return the scores that the file gives for this point, with the overridden settings."""
+    if file.published is None or name not in file.published.scores:
+        return None
+    original = build_config(file_settings).to_settings()
+    differences = [
+        f"{key}={remove_directories(value)} (paper: {original.get(key)})"
+        for key, value in config.to_settings().items()
+        if is_result_key(key) and value != original.get(key)
+    ]
+    em, f1 = file.published.scores[name]
+    return PublishedScores(source=file.published.source, em=em, f1=f1, differences=differences)
 
 
 def _pin_revision(point: GridPoint, revisions: dict[str, str]) -> GridPoint:
@@ -97,172 +255,46 @@ def _pin_revision(point: GridPoint, revisions: dict[str, str]) -> GridPoint:
     return replace(point, config=build_config(point.config.to_settings() | pinned))
 
 
-def _expand_file(
-    path: Path,
-    defaults: Settings,
-    overrides: Settings,
-    parents: tuple[_GridFile, ...],
-    design: Design,
-) -> Iterator[GridPoint]:
-    if any(parent.path.resolve() == path.resolve() for parent in parents):
-        raise InputError(f"{path}: `include` leads back to this file")
-    if not (tree := read_yaml(path)):
-        raise InputError(f"{path}: the file is empty")
-    grid = {key: tree.pop(key) for key in GRID_KEYS if key in tree}
-    for key in tree:
-        if "." not in key and key not in Config.model_fields:
-            known_keys = (*GRID_KEYS, *Config.model_fields)
-            raise InputError(f"{path}: unknown key {key!r}{format_suggestion(key, known_keys)}")
-    common_settings = resolve_file_settings(tree, path)
-    stages = []
-    if isinstance(grid.get("seeds"), dict):
-        stages = parse_seed_stages(grid["seeds"], path)
-        grid["seeds"] = list(range(1, stages[-1] + 1))
-    seeds = {"train.seed": _require_values(grid["seeds"], "seeds", path)} if "seeds" in grid else {}
-
-    rules = _require_values(grid["exclude"], "exclude", path) if grid.get("exclude") else []
-    search = parse_search(grid.get("tune"), f"{path}: tune")
-    if "train.seed" in overrides:  # from the command line, or from a file that includes this one
-        stages = parents[-1].seed_stages if parents else []
-    if parents and parents[-1].search.space:
-        search = parents[-1].search
-    own = _GridFile(
-        path,
-        [_flatten_with_base(rule, "exclude", path, "variant") for rule in rules],
-        stages,
-        search,
-    )
-    files = *parents, own
-    includes = _require_values(grid["include"], "include", path) if "include" in grid else []
-    for name in includes:
-        included_path = locate_file(str(name), "grid", "configs/grids", path.parent)
-        for seed in _combine_axes({key: seeds[key] for key in seeds.keys() - overrides.keys()}):
-            include_overrides = common_settings | seed | overrides
-            yield from _expand_file(included_path, defaults, include_overrides, files, design)
-    if "include" not in grid or grid.keys() & {"base", "axes", "variants"}:
-        yield from _expand_axes(path, grid, defaults, common_settings, seeds, overrides, files)
-    overridden_axes = overrides.keys() & _flatten_with_base(grid.get("axes"), "axes", path).keys()
-    design.add_file(grid, path, bool(overridden_axes) or any(parent.rules for parent in parents))
-    for rule in own.rules:
-        for variant in _require_values(rule.get("variant", [None]), "variant", path):
-            if variant is not None and variant not in own.seen_variants:
-                suggestion = format_suggestion(str(variant), own.seen_variants)
-                raise InputError(f"{path}: exclude: no variant is named {variant!r}{suggestion}")
+def _flatten_with_names(tree: dict[str, Any], origin: str, *extra_keys: str) -> dict[str, Any]:
+    """Flatten settings that may be beside `base` and `extra_keys`."""
+    names = {key: tree[key] for key in ("base", *extra_keys) if key in tree}
+    return names | flatten_settings({key: tree[key] for key in tree if key not in names}, origin)
 
 
-def _expand_axes(
-    path: Path,
-    grid: dict[str, Any],
-    defaults: Settings,
-    common_settings: Settings,
-    seeds: dict[str, list[Any]],
-    overrides: Settings,
-    files: tuple[_GridFile, ...],
-) -> Iterator[GridPoint]:
-    variants = {
-        name: _flatten_with_base(settings, f"variant {name}", path, "tune")
-        for name, settings in require_mapping(grid.get("variants"), f"{path}: variants").items()
-    }
-    variant_spaces = {
-        name: parse_variant_space(settings.pop("tune"), f"{path}: variant {name}: tune")
-        for name, settings in variants.items()
-        if "tune" in settings
-    }
-    axes: dict[str, list[Any]] = {"variant": list(variants)} if variants else {}
-    for key, values in _flatten_with_base(grid.get("axes"), "axes", path).items():
-        axes[key] = _require_values(values, key, path)
-    axes |= seeds
-    axes |= {key: [overrides[key]] for key in axes.keys() & overrides.keys()}
-    if (run_count := math.prod(map(len, axes.values()))) > MAX_RUNS:
-        raise InputError(f"{path}: the grid has {run_count:,} runs; the limit is {MAX_RUNS:,}")
-
-    for file in files:
-        file.seen_variants.update(variants)
-    presets: dict[str, Settings] = {}
-    for combination in _combine_axes(axes):
-        point_settings = variants.get(combination.get("variant", ""), {}) | combination
-        default_base = get_default_preset(common_settings | point_settings | overrides)
-        base = str(point_settings.pop("base", grid.get("base", default_base)))
-        variant = point_settings.pop("variant", None)
-        if base not in presets:
-            presets[base] = read_preset(base, path.parent)
-        settings = (
-            defaults
-            | presets[base]
-            | common_settings
-            | resolve_file_settings(point_settings, path)
-            | overrides
-        )
-        config = build_config(settings)
-        if any(
-            _matches_exclusion(rule, base, variant, settings, config, file.path)
-            for file in files
-            for rule in file.rules
-        ):
-            continue
-        check_config(config)
-
-        displayed = config.to_settings() | {"base": Path(base).stem, "variant": variant}
-        displayed_axes = [
-            key for key in combination if key != "train.seed" and key not in overrides
-        ]
-        levels = {
-            key: _escape_controls(_format_level(key, displayed.get(key))) for key in displayed_axes
-        }
-        name_parts = [variant, levels.get("base")] if variant else [displayed["base"]]
-        name_parts += [
-            f"{key.split('.')[-1]}={level}" for key, level in levels.items() if "." in key
-        ]
-        name = _escape_controls(" ".join(filter(None, name_parts)))
-        # What the variant, an axis or the command line sets is not tuned.
-        search, fixed_keys = files[-1].search, {*point_settings, *overrides}
-        space = variant_spaces.get(variant or "", search.space)
-        search = Search(
-            {key: space[key] for key in space if key not in fixed_keys}, search.trial_count
-        )
-        varied_keys = frozenset(point_settings.keys() - overrides.keys())
-        yield GridPoint(name, config, path.stem, levels, varied_keys, search, files[-1].seed_stages)
-
-
-def _escape_controls(text: str) -> str:
-    """Names reach terminals and LaTeX, where a control character would act."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
-def _flatten_with_base(value: Any, section: str, path: Path, *extra_keys: str) -> dict[str, Any]:
-    """Flatten settings that may also contain `base` and `extra_keys`."""
-    tree = require_mapping(value, f"{path}: {section}")
-    special_values = {key: tree.pop(key) for key in ("base", *extra_keys) if key in tree}
-    return special_values | flatten_settings(tree, f"{path}: {section}")
-
-
-def _require_values(value: Any, key: str, path: Path) -> list[Any]:
+def _list_values(value: Any, key: str, path: Path) -> list[Any]:
     if value in ([], ""):
         raise InputError(f"{path}: {key!r} lists no values")
     return value if isinstance(value, list) else [value]
 
 
-def _combine_axes(axes: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    return (
-        dict(zip(axes, combination, strict=True))
-        for combination in itertools.product(*axes.values())
-    )
-
-
 def _matches_exclusion(
-    rule: dict[str, Any], base: str, variant: Any, settings: Settings, config: Config, path: Path
+    rule: dict[str, Any], names: dict[str, Any], settings: Settings, config: Config, path: Path
 ) -> bool:
-    """Values are compared after conversion, so that `1e-3` excludes `0.001`."""
+    """Compare the values after conversion, so that `1e-3` excludes `0.001`."""
 
     def is_equal(key: str, value: Any) -> bool:
-        if key in ("base", "variant"):
-            return value == (base if key == "base" else variant)
+        if key in names:
+            return value == names[key]
         return build_config(settings | resolve_file_settings({key: value}, path)) == config
 
     return all(
-        any(is_equal(key, value) for value in _require_values(values, key, path))
+        any(is_equal(key, value) for value in _list_values(values, key, path))
         for key, values in rule.items()
     )
+
+
+def _check_excluded_variants(scope: _Scope) -> None:
+    for rule in filter(lambda rule: "variant" in rule, scope.rules):
+        for name in map(str, _list_values(rule["variant"], "variant", scope.path)):
+            if name not in scope.seen_variants:
+                suggestion = format_suggestion(name, scope.seen_variants)
+                raise InputError(f"{scope.path}: exclude: no variant is named {name!r}{suggestion}")
+
+
+def _format_name(levels: dict[str, str], base_name: str) -> str:
+    names = [levels[key] for key in ("variant", "base") if key in levels]
+    parts = [f"{key.split('.')[-1]}={level}" for key, level in levels.items() if "." in key]
+    return " ".join((names or [escape_controls(base_name)]) + parts)
 
 
 def _format_level(key: str, value: Any) -> str:

@@ -1,116 +1,139 @@
-"""The keys of a grid file that make it a study: seeds, tune, predictions, claims and margin."""
+"""The schema of a grid file. docs/sweeps.md describes its keys."""
 
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from qa_dist.config.settings import require_mapping, resolve_data_path
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from qa_dist.config.schema import Config, OneOrMore
+from qa_dist.config.settings import read_yaml
 from qa_dist.errors import InputError, format_suggestion
-from qa_dist.sweep.manifest import DEFAULT_MARGIN
-from qa_dist.planning.tuning import Space, parse_space
 
-DEFAULT_TRIAL_COUNT = 12
-MAX_TRIALS, MAX_SEEDS = 500, 1000
 _STAGE_GROWTH = 1.5
 
+Section = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+PredictionFiles = Annotated[  # by the set's name
+    dict[str, str],
+    BeforeValidator(lambda value: {"dev": value} if isinstance(value, str) else value),
+]
 
-@dataclass(frozen=True)
-class Search:
-    space: Space = field(default_factory=dict)
-    trial_count: int = DEFAULT_TRIAL_COUNT
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, fields: Any) -> Any:
+        """Refuse an unknown key, and drop those without a value."""
+        if not isinstance(fields, dict):
+            raise ValueError(f"expected `key: value` lines, got {str(fields)[:60]!r}")
+        for key in fields.keys() - cls.model_fields.keys():
+            raise ValueError(f"unknown key {key!r}{format_suggestion(key, cls.model_fields)}")
+        return {key: value for key, value in fields.items() if value != ""}
 
 
-@dataclass(frozen=True)
-class ClaimRequest:
+class SeedRange(_Model):
+    min: Annotated[int, Field(ge=2, le=1000)]
+    max: Annotated[int, Field(le=1000)]
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.max < self.min:
+            raise ValueError(f"max={self.max} should be at least min={self.min}")
+        return self
+
+    @property
+    def stages(self) -> list[int]:
+        """Return the seed counts at which an adaptive study looks at its results."""
+        stages = [self.min]
+        while stages[-1] < self.max:
+            stages.append(min(math.ceil(stages[-1] * _STAGE_GROWTH), self.max))
+        return stages
+
+
+class VariantTuning(_Model):
+    """A variant has no `trials` of its own, since every configuration gets the same budget."""
+
+    space: Section = {}
+
+
+class Tuning(VariantTuning):
+    trials: Annotated[int, Field(ge=1, le=500)] = 12
+
+
+class Variant(_Model):
+    base: str | None = None
+    tune: VariantTuning | None = None
+    settings: Section = {}
+
+
+class ClaimRequest(_Model):
     better: str  # a configuration's name, or a pattern
     than: str
-    is_optional: bool  # an override or an exclusion may have removed its configurations
 
 
-@dataclass
-class Design:
-    """What a grid file and those that it includes ask for, besides their runs."""
-
-    claims: list[ClaimRequest] = field(default_factory=list)
-    predictions: dict[str, dict[str, str]] = field(default_factory=dict)  # files by system and set
-    margin: float = DEFAULT_MARGIN
-    revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub name
-
-    def add_file(self, grid: dict[str, Any], path: Path, is_narrowed: bool) -> None:
-        """Included files come first, so that the including file's margin applies."""
-        claims = grid.get("claims") or []
-        for claim in claims if isinstance(claims, list) else [claims]:
-            fields = _require_keys(claim, f"{path}: claims", required=("better", "than"))
-            self.claims.append(
-                ClaimRequest(str(fields["better"]), str(fields["than"]), is_narrowed)
-            )
-        systems = require_mapping(grid.get("predictions"), f"{path}: predictions")
-        for name, files in systems.items():
-            files = files if isinstance(files, dict) else {"dev": files}
-            self.predictions[name] = {
-                key: str(Path(str(resolve_data_path(file, path.parent))).expanduser())
-                for key, file in files.items()
-            }
-        self.revisions |= require_mapping(grid.get("revisions"), f"{path}: revisions")
-        if "margin" in grid:
-            self.margin = _parse_margin(grid["margin"], path)
+class Publication(_Model):
+    source: str
+    scores: dict[str, tuple[float, float]]  # EM and F1, by the configuration's name
 
 
-def parse_seed_stages(value: dict[str, Any], path: Path) -> list[int]:
-    fields = _require_keys(value, f"{path}: seeds", required=("min", "max"))
-    minimum = _parse_count(fields["min"], f"{path}: seeds: min", 2, MAX_SEEDS)
-    maximum = _parse_count(fields["max"], f"{path}: seeds: max", minimum, MAX_SEEDS)
-    return plan_seed_stages(minimum, maximum)
+def _split_settings(tree: Any, model: type[_Model]) -> Any:
+    """Gather the keys that are settings under `settings`, and leave those that are not."""
+    if not isinstance(tree, dict):
+        return tree or {}
+    settings = {key: tree[key] for key in tree if "." in key or key in Config.model_fields}
+    for key in tree.keys() - settings.keys() - (model.model_fields.keys() - {"settings"}):
+        known_keys = [*model.model_fields, *Config.model_fields]
+        raise ValueError(f"unknown key {key!r}{format_suggestion(key, known_keys)}")
+    return {key: tree[key] for key in tree if key not in settings} | {"settings": settings}
 
 
-def plan_seed_stages(minimum: int, maximum: int) -> list[int]:
-    """The seed counts at which an adaptive study looks at its results."""
-    stages = [minimum]
-    while stages[-1] < maximum:
-        stages.append(min(math.ceil(stages[-1] * _STAGE_GROWTH), maximum))
-    return stages
+class GridFile(_Model):
+    base: str | None = None
+    include: Annotated[list[str], OneOrMore, Field(min_length=1)] | None = None
+    seeds: Annotated[list[str], OneOrMore, Field(min_length=1)] | None = None
+    seed_range: SeedRange | None = None  # written as `seeds: {min: ..., max: ...}`
+    variants: dict[
+        str, Annotated[Variant, BeforeValidator(lambda tree: _split_settings(tree, Variant))]
+    ] = {}
+    axes: Section = {}
+    exclude: Annotated[list[Section], OneOrMore] = []
+    tune: Tuning = Field(default_factory=Tuning)
+    predictions: dict[str, PredictionFiles] = {}
+    claims: Annotated[list[ClaimRequest], OneOrMore] = []
+    margin: Annotated[float, Field(ge=0, le=100)] | None = None
+    revisions: dict[str, str] = {}
+    published: Publication | None = None
+    settings: Section = {}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not (tree := read_yaml(path)):
+            raise InputError(f"{path}: the file is empty")
+        try:
+            fields = _split_settings(tree, cls)
+            if isinstance(fields.get("seeds"), dict):
+                fields["seed_range"] = fields.pop("seeds")
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InputError(f"{path}: {_describe_problem(error)}") from None
+        except ValueError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def list_seeds(self) -> list[str] | None:
+        if self.seed_range:
+            return [str(seed) for seed in range(1, self.seed_range.max + 1)]
+        return self.seeds
 
 
-def parse_search(value: Any, origin: str) -> Search:
-    fields = _require_keys(value, origin, optional=("trials", "space"))
-    count = _parse_count(
-        fields.get("trials", DEFAULT_TRIAL_COUNT), f"{origin}: trials", 1, MAX_TRIALS
-    )
-    return Search(parse_space(fields.get("space"), f"{origin}: space"), count)
-
-
-def parse_variant_space(value: Any, origin: str) -> Space:
-    """A variant has no `trials` of its own, since every configuration gets the same budget."""
-    return parse_space(_require_keys(value, origin, required=("space",))["space"], origin)
-
-
-def _require_keys(
-    value: Any, origin: str, required: tuple[str, ...] = (), optional: tuple[str, ...] = ()
-) -> dict[str, Any]:
-    fields, known_keys = require_mapping(value, origin), (*required, *optional)
-    for key in fields:
-        if key not in known_keys:
-            raise InputError(f"{origin}: unknown key {key!r}{format_suggestion(key, known_keys)}")
-    for key in required:
-        if key not in fields:
-            raise InputError(f"{origin}: {key!r} is missing")
-    return fields
-
-
-def _parse_count(value: Any, origin: str, minimum: int, maximum: int) -> int:
-    if not (str(value).isdecimal() and minimum <= int(value) <= maximum):
-        raise InputError(
-            f"{origin}: expected a whole number from {minimum} to {maximum}, got {value!r}"
-        )
-    return int(value)
-
-
-def _parse_margin(value: Any, path: Path) -> float:
-    try:
-        margin = float(value)
-    except (TypeError, ValueError):
-        margin = math.nan
-    if not 0 <= margin <= 100:
-        raise InputError(f"{path}: margin: expected F1 points from 0 to 100, got {value!r}")
-    return margin
+def _describe_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    keys = [key.replace("seed_range", "seeds") for key in problem["loc"] if isinstance(key, str)]
+    messages = {
+        "missing": "is missing",
+        "too_short": "lists no values",
+        "value_error": problem["msg"].removeprefix("Value error, "),
+    }
+    default = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"
+    return ": ".join([*keys, messages.get(problem["type"], default)])

@@ -12,19 +12,19 @@ from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.data.prepare import Log, prepare_datasets
 from qa_dist.errors import InputError
+from qa_dist.planning.claims import resolve_claims
+from qa_dist.planning.effective_settings import check_axes, hash_experiment, list_effective_keys
+from qa_dist.planning.grid import Grid, GridPoint
+from qa_dist.planning.predictions import OutsideAnswers, plan_system
+from qa_dist.planning.study import Candidate, Replay, RunTemplate, Study
+from qa_dist.planning.tuning import sample_trials
 from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import resolve_warmup
-from qa_dist.planning.claims import resolve_claims
-from qa_dist.planning.effective_settings import check_axes, hash_experiment, list_effective_keys
-from qa_dist.planning.grid import Grid, GridPoint
 from qa_dist.sweep.manifest import Configuration, ScoredSet, SweepManifest, Trial
-from qa_dist.planning.predictions import OutsideAnswers, plan_system
-from qa_dist.planning.study import Candidate, Replay, RunTemplate, Study
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
-from qa_dist.planning.tuning import sample_trials
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,12 @@ class Plan:
         """With the runs that the results in `sweep` call for."""
         if self.study is None:
             return self
-        replay = Replay(self.study, sweep)
-        return replace(self, manifest=replay.manifest, specs=replay.specs)
+        return replace(replay_study(self.study, sweep), outside_answers=self.outside_answers)
+
+
+def replay_study(study: Study, sweep: SweepDirectory) -> Plan:
+    replay = Replay(study, sweep)
+    return Plan(replay.manifest, replay.specs, study)
 
 
 @dataclass
@@ -74,18 +78,18 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     configurations = [_build_configuration(*item, dataset_names) for item in groups.items()]
     hosts = {each.dev_hash: (each, groups[each.name].first_spec.data) for each in configurations}
     outside_answers = []
-    for name, files in grid.design.predictions.items():
+    for name, files in grid.predictions.items():
         if name in groups:
             raise InputError(f"predictions: {name!r} is also the name of a configuration")
         for configuration, answers in plan_system(name, files, list(hosts.values()), site, log):
             configurations.append(configuration)
             outside_answers += answers
     manifest = SweepManifest(
-        grid=grid.name,
+        grid=grid.path.stem,
         code=hash_training_code(),
         configurations=configurations,
-        claims=resolve_claims(grid.design.claims, configurations, experiments, log),
-        margin=grid.design.margin,
+        claims=resolve_claims(grid.claims, configurations, experiments, log),
+        margin=grid.margin,
     )
     study = None
     if any(point.search.space or point.seed_stages for point in grid.points):
@@ -154,6 +158,7 @@ def _build_configuration(
         grid=point.grid,
         levels=point.levels,
         settings=settings,
+        published=point.published,
         runs=[(each.config.train.seed, run_name) for run_name, each in group.specs.items()],
         # `exclude` may have removed some seeds.
         seed_stages=sorted({min(count, len(group.specs)) for count in point.seed_stages}),

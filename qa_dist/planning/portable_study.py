@@ -26,7 +26,7 @@ from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import EncodedFile
 from qa_dist.data.shards import find_dataset
 from qa_dist.data.sources import is_known_name, resolve_directory
-from qa_dist.planning.grid import GRID_KEYS
+from qa_dist.planning.grid_file import GridFile
 from qa_dist.sweep.publication import (
     PUBLIC_CLUSTER_KEYS,
     remove_directories,
@@ -95,8 +95,8 @@ class PortableStudy:
     def _rewrite_grid(self, path: Path) -> dict[str, Any]:
         tree, origin, target = self._read_tree(path)
         directories = origin, target
-        grid = {key: tree.pop(key) for key in GRID_KEYS if tree.get(key)}
-        settings = {key: tree[key] for key in tree if key not in GRID_KEYS}
+        grid = {key: tree.pop(key) for key in GridFile.model_fields if tree.get(key)}
+        settings = {key: tree[key] for key in tree if key not in GridFile.model_fields}
 
         def rewrite_section(section: Any) -> Settings:
             return self._rewrite_section(dict(section or {}), *directories, PUBLIC_CLUSTER_KEYS)

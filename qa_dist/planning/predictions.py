@@ -4,19 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from qa_dist.config.code import hash_training_code
 from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_scored_sets
 from qa_dist.data.prepare import Log
 from qa_dist.data.questions import read_predictions
 from qa_dist.data.sources import find_source
 from qa_dist.errors import InputError, format_suggestion
-from qa_dist.runs.evaluations import SCORES, read_evaluation, write_evaluation
-from qa_dist.runs.records import EvaluationResult
-from qa_dist.runs.scored_answers import AnswerKey, ScoredPredictions
 from qa_dist.storage import hash_value
 from qa_dist.sweep.manifest import Configuration
-from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _MIN_ANSWERED_FRACTION = 0.5  # under this, the file is for another data set
 
@@ -37,16 +32,6 @@ class OutsideAnswers:
         corpus = self.file.open_corpus()
         ids = (corpus.get_record(index).id for index in range(len(corpus)))
         return {key: self.texts[key] for key in ids if key in self.texts}
-
-    def store(self, sweep: SweepDirectory) -> None:
-        """Score the answers, unless the same code has done so."""
-        directory = sweep.get_predictions_directory(self.directory_name)
-        evaluation = read_evaluation(directory)
-        is_intact = evaluation is not None and evaluation.is_intact
-        if not is_intact or EvaluationResult.read(directory / SCORES).code != hash_training_code():
-            key = AnswerKey(self.file.open_corpus(), self.file.scoring)
-            answers = ScoredPredictions.from_texts(key, self.texts)
-            write_evaluation(directory, answers, self.file.has_answers)
 
 
 def plan_system(

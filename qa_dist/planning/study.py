@@ -12,15 +12,16 @@ from pydantic import Field
 from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config
 from qa_dist.data.encoded_file import PreparedData, is_test_role
+from qa_dist.planning.seeds import select_next_seed_counts
+from qa_dist.planning.tuning import plan_rungs, rank_trials
 from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation, read_evaluation
 from qa_dist.runs.identity import hash_inputs
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.storage import Record
+from qa_dist.sweep.job_records import read_failure_cause
 from qa_dist.sweep.manifest import Configuration, SweepManifest, Trial
 from qa_dist.sweep.pairing import find_shared_runs, pair_scores
-from qa_dist.planning.seeds import select_next_seed_counts
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
-from qa_dist.planning.tuning import plan_rungs, rank_trials
 
 TUNING_SEED = 1_000_000  # all trials share it, so that they differ only in their settings
 
@@ -105,7 +106,7 @@ class Replay:
 
     def _tune_configuration(self, configuration: Configuration, candidate: Candidate) -> None:
         """Add the trials' runs and, once one trial has won, its first seeds."""
-        ranking = list(range(len(candidate.templates)))  # best first, without those that diverged
+        ranking = list(range(len(candidate.templates)))  # best first, without those that have lost
         for trial_count, fraction in plan_rungs(len(ranking)):
             finishers: list[int] = []
             while ranking and not finishers:  # if a whole rung diverges, the next best replace it
@@ -127,7 +128,7 @@ class Replay:
     def _score_trials(
         self, configuration: Configuration, indices: list[int], fraction: float
     ) -> dict[int, float] | None:
-        """Add a rung's runs. Once all have ended, return the F1 of those that did not diverge."""
+        """Add a rung's runs. Once all have ended, return the F1 of those that have a result."""
         candidate = self.study.candidates[configuration.name]
         runs = {}
         for index in indices:
@@ -135,10 +136,19 @@ class Replay:
             name = self._add_run(f"{configuration.name} trial{index + 1}", spec)
             configuration.trials[index].runs.append((fraction, name))
             runs[index] = self.sweep.get_run(name)
-        if not all(map(self._has_ended, runs.values())):
-            return None
         results = {index: self._read_result(run) for index, run in runs.items()}
-        return {index: result.f1 for index, result in results.items() if result}
+        scores = {index: result.f1 for index, result in results.items() if result}
+        errors = {
+            index: read_failure_cause(self.sweep, run)
+            for index, run in runs.items()
+            if not self._has_ended(run)
+        }
+        # Where no trial works, the fault is not in their settings, and a repeat may mend it.
+        if errors and not (scores and all(errors.values())):
+            return None
+        for index, error in errors.items():
+            configuration.trials[index].error = error
+        return scores
 
     def _select_seed_counts(self, group: list[Configuration]) -> list[tuple[Configuration, int]]:
         """Return the next stage of those on one dev set, once all their runs have ended."""

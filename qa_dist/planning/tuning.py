@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from qa_dist.config.schema import KEYS, Settings, is_file_key, is_integer_key
-from qa_dist.config.settings import flatten_settings, require_mapping
+from qa_dist.config.settings import flatten_settings
 from qa_dist.errors import InputError
 
 REDUCTION_FACTOR = 3
@@ -48,9 +48,14 @@ class Range:
 Space = dict[str, list[Any] | Range]
 
 
-def parse_space(tree: Any, origin: str) -> Space:
+class Search(NamedTuple):
+    space: Space
+    trial_count: int
+
+
+def parse_space(tree: dict[str, Any], origin: str) -> Space:
     space: Space = {}
-    for key, entry in flatten_settings(require_mapping(tree, origin), origin).items():
+    for key, entry in flatten_settings(tree, origin).items():
         if is_file_key(key) or key.startswith(("cluster.", "train.seed", "train.stop_at")):
             raise InputError(f"{origin}: {key} cannot be tuned; make it an axis")
         is_list = isinstance(entry, list) and entry

@@ -146,8 +146,8 @@ class _Bundler:
             if file.is_file() and self._is_requested(str(file.relative_to(plugin_directory))):
                 self._copy_file(file)
         if has_weights:
-            self._copy_files(run / "model", _MODEL_FILES)
-            for file in _find_files(run / "model", _MODEL_RECORDS):
+            self._copy_files(run.model_directory, _MODEL_FILES)
+            for file in _find_files(run.model_directory, _MODEL_RECORDS):
                 fields = remove_directories(json.loads(self._check_file(file).read_bytes()))
                 self._get_target(file).write_text(json.dumps(fields, indent=1))
 

@@ -10,7 +10,6 @@ import jinja2
 
 from qa_dist.report import charts, series
 from qa_dist.report.figures import draw_figures, render_inline_svg, use_figure_style
-from qa_dist.report.published import find_published_scores
 from qa_dist.report.questions import QuestionScores
 from qa_dist.results import formats, sentences
 from qa_dist.results.effects import get_level_sort_key
@@ -67,7 +66,7 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
             for name in leaderboard.test_set_names
             if (rows := [row for row in leaderboard.build_table(name).rows if row["name"] in names])
         },
-        "published": [find_published_scores(entry) for entry in entries],
+        "published": [entry.configuration.published for entry in entries],
         "figures": {name: render_inline_svg(figure) for name, figure in figures.items()},
         "curves": [each.list_rows() for each in curves],
         "effects": effects,

@@ -10,7 +10,6 @@ from typing import Any
 
 from qa_dist.results.ranking import Entry, Standing
 from qa_dist.results.tables import Row, Table
-from qa_dist.scoring.statistics import SIGNIFICANCE_LEVEL
 from qa_dist.sweep.manifest import Configuration
 from qa_dist.sweep.run import Run
 
@@ -39,7 +38,6 @@ def build_leaderboard_table(entries: list[Entry], set_name: str) -> Table:
         **{key: _read_setting(key) for key in _find_varying_keys(configurations)},
         "f1_ci_low": read_standing(_read_interval(0)),
         "f1_ci_high": read_standing(_read_interval(1)),
-        "tied_with_best": read_standing(_is_tied_with_best),
         "f1_diff_from_best": read_standing(_get_difference),
         "p_value": read_standing(lambda each: each.comparison and each.comparison.p_value),
         **{name: read_standing(_aggregate_score(name)) for name in _SCORE_FIELDS},
@@ -176,13 +174,6 @@ def _aggregate_result(name: str, aggregate: Callable[[list[float]], float] = fme
         return aggregate(values) if values else None
 
     return compute_value
-
-
-def _is_tied_with_best(standing: Standing) -> bool | None:
-    if standing.comparison is None:
-        return True if standing.rank and len(standing.evaluations) > 1 else None
-    p_value = standing.comparison.p_value
-    return None if p_value is None else p_value >= SIGNIFICANCE_LEVEL
 
 
 def _get_difference(standing: Standing) -> float | None:

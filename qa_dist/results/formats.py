@@ -16,6 +16,7 @@ from qa_dist.results.sentences import (
 )
 from qa_dist.results.tables import Row, Table
 from qa_dist.results.text_tables import format_text_table
+from qa_dist.sweep.names import escape_controls
 
 _TITLES = {"name": "configuration", "em": "EM", "f1": "F1", "interval": "95% interval"}
 _TITLES |= {"verdict": "vs best", "f1_cross_fit": "cross-fit F1"}
@@ -135,7 +136,7 @@ def _format_cell(row: Row, column: str) -> str:
         return format_verdict(row) if column == "verdict" else format_note(row)
     value = row.get(column, "")
     if not isinstance(value, float) or "." in column:  # settings are not rounded
-        return str(value)
+        return escape_controls(str(value))
     if f"{column}_std" in row:
         return f"{value:.2f} ± {row[f'{column}_std']:.2f}"
     return f"{value:.2g}" if column in ("p_value", "device_hours") else f"{value:.2f}"

@@ -8,7 +8,7 @@ from qa_dist.sweep.run import Run
 def build_tuning_table(entries: list[Entry]) -> Table:
     rows = [row for entry in entries for row in _list_trials(entry)]
     tuned_keys = list(dict.fromkeys(key for row in rows for key in row if "." in key))
-    figures = "status", "f1", "em", "fraction", "steps", "dataset", "scoring", "folder"
+    figures = "status", "f1", "em", "fraction", "steps", "dataset", "scoring", "folder", "error"
     return Table(["name", "trial", *tuned_keys, *figures], rows)
 
 
@@ -16,6 +16,8 @@ def _list_trials(entry: Entry) -> list[Row]:
     configuration, rows = entry.configuration, []
     for index, trial in enumerate(configuration.trials):
         row = {"name": entry.name, "trial": index + 1, **trial.values}
+        if trial.error:
+            row["error"] = trial.error
         row |= {"dataset": configuration.dataset, "scoring": configuration.scoring}
         runs = [run for run in entry.trial_runs if run.trial == index]
         for run in runs:  # the last rung that it has finished remains
@@ -30,6 +32,6 @@ def _get_status(entry: Entry, last_run: Run) -> str:
     if last_run.state != "done":
         return last_run.state
     if last_run.result is None:
-        return "diverged"
+        return "failed" if last_run.trial_error else "diverged"
     is_in_last_rung = last_run.fraction == max(run.fraction for run in entry.trial_runs)
     return "waiting" if is_in_last_rung and not entry.runs else "stopped early"

@@ -68,10 +68,15 @@ def compute_identity(
     return hash_inputs(inputs, config, id_scheme=2)
 
 
+def is_result_key(key: str) -> bool:
+    """Return whether the setting can change a result by more than rounding."""
+    return not key.startswith(_KEYS_EXCLUDED_FROM_RUN_ID)
+
+
 def get_run_id_settings(config: Config, varied_keys: Iterable[str] = ()) -> Settings:
     """Options that are off are left out, so that a new option changes no run's id."""
     settings = config.to_settings()
-    keys = {key for key in settings if not key.startswith(_KEYS_EXCLUDED_FROM_RUN_ID)}
+    keys = {key for key in settings if is_result_key(key)}
     keys = {key for key in keys.union(varied_keys) if not is_file_key(key)}
     if config.train.backend != "deepspeed":
         keys.discard("train.zero_stage")

@@ -26,12 +26,17 @@ def count_available_cores() -> int:
     return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
 
 
+def read_requested_threads() -> int | None:
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(text)) if text.isdigit() else None
+
+
 def count_threads() -> int:
     """This rank's share of the cores. OMP_NUM_THREADS overrides it, unless a launcher set 1."""
-    requested_threads = os.environ.get("OMP_NUM_THREADS", "")
+    requested_threads = read_requested_threads()
     has_launcher = "TORCHELASTIC_RUN_ID" in os.environ or _get_accelerate_arguments() is not None
-    if requested_threads.isdigit() and not (requested_threads == "1" and has_launcher):
-        return max(1, int(requested_threads))
+    if requested_threads and not (requested_threads == 1 and has_launcher):
+        return requested_threads
     return max(1, count_available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 

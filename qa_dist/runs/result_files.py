@@ -24,7 +24,7 @@ def write_result_files(
     fields = dev.summarise_scores().model_dump() | summary.model_dump()
     if test:
         file = manifest.data["test"]
-        write_text(run / "test-predictions.json", json.dumps(test.get_predictions()))
+        write_text(run.test_predictions_file, json.dumps(test.get_predictions()))
         directory = run.get_evaluation_directory(file.comparison_key)
         if scores := evaluations.write_evaluation(directory, test, file.has_answers):
             fields |= {"test_em": scores.em, "test_f1": scores.f1, "test_avna": scores.avna}
@@ -40,17 +40,26 @@ def write_result_files(
     return result
 
 
-def request_evaluations(run: RunDirectory, data: PreparedData) -> None:
-    """Record the test sets that the run's next job must score. It is safe while the run trains."""
+def request_evaluations(run: RunDirectory, data: PreparedData) -> bool:
+    """Record the test sets that the run must score, and return whether they have changed.
+
+    It is safe while the run trains.
+    """
     request = EvaluationRequest(sets=get_test_sets(data))
-    if _list_contents(request) != _list_contents(run.read_evaluation_request()):
+    has_changed = _list_contents(request) != _list_contents(run.read_evaluation_request())
+    if has_changed:
         request.write(run / "evaluations.json")
-    for name, file in request.sets.items():
+    return has_changed
+
+
+def repair_evaluations(run: RunDirectory, data: PreparedData) -> None:
+    """Remove damaged evaluations, so that they are made again, and add those of format 1."""
+    for name, file in get_test_sets(data).items():
         directory = run.get_evaluation_directory(file.comparison_key)
         if (evaluation := evaluations.read_evaluation(directory)) and not evaluation.is_intact:
             remove_atomically(directory)
         # Format 1 kept only the predictions on `data.test`, and they are all that is needed.
-        stored = run / "test-predictions.json"
+        stored = run.test_predictions_file
         if name == "test" and "test" in data and stored.exists() and not directory.exists():
             key = AnswerKey(file.open_corpus(), file.scoring)
             answers = ScoredPredictions.from_texts(key, json.loads(stored.read_bytes()))

@@ -52,6 +52,28 @@ class RunDirectory:
         return self / "diverged"
 
     @property
+    def cancel_marker(self) -> Path:
+        return self / "cancelled"
+
+    @property
+    def model_directory(self) -> Path:
+        return self / "model"
+
+    @property
+    def test_predictions_file(self) -> Path:
+        return self / "test-predictions.json"
+
+    @property
+    def has_weights(self) -> bool:
+        return (self.model_directory / "weights.safetensors").exists()
+
+    def get_tracker_file(self, tracker_name: str) -> Path:
+        return self / f"{tracker_name}.json"
+
+    def list_event_files(self) -> list[Path]:
+        return list(self.path.glob("events.out.tfevents.*"))
+
+    @property
     def is_finished(self) -> bool:
         return self.read_result() is not None and not self.list_pending_sets()
 

@@ -12,7 +12,7 @@ from qa_dist.runs.evaluations import ANSWER_FILES
 from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import get_run_id_settings
 from qa_dist.runs.process import read_launcher_settings
-from qa_dist.runs.result_files import request_evaluations
+from qa_dist.runs.result_files import repair_evaluations, request_evaluations
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import Schedule, resolve_warmup
 
@@ -68,6 +68,7 @@ def claim_output_directory(run: RunDirectory, spec: RunSpec) -> None:
         run.remove_result()  # of a shorter run, which this one continues
     if run.read_result() is None:
         run.create(spec)
+    repair_evaluations(run, spec.data)
     request_evaluations(run, spec.data)
 
 

@@ -26,7 +26,8 @@ JobPhase = Literal[
     "running",
     "stopping",
     "cancelled",
-    "stopped",  # it is gone, or was never submitted
+    "unsubmitted",  # the scheduler refused it, or its submitter died
+    "stopped",
     "ended",  # the scheduler still lists it, as ended
     "forgotten",  # it started, and the scheduler no longer lists it
 ]
@@ -37,6 +38,10 @@ class JobStatus:
     phase: JobPhase
     reason: str = ""  # why it is pending, or how it ended
     can_requeue: bool = False  # whether it starts again after a signal, as on preemption
+
+    @property
+    def is_active(self) -> bool:
+        return self.phase in ("pending", "running", "stopping")
 
 
 class JobEnd(Record):
@@ -59,6 +64,7 @@ class JobSubmission(Record):
     slurm_cluster: str | None = None  # if it is not the login node's own
     # By run: the failures of a job that could not be requeued, and that this one replaces.
     inherited_failures: dict[str, int] = Field(default_factory=dict)
+    refresh_after: list[str] = Field(default_factory=list)  # the runs whose end updates the tables
 
     @property
     def launch_id(self) -> str:
@@ -75,7 +81,7 @@ class JobSubmission(Record):
         for index, names in enumerate(self.jobs):
             for run in map(sweep.get_run, names):
                 JobAssignment(token=self.token, index=index).write(run / "job.json")
-                get_cancel_marker(run).unlink(missing_ok=True)
+                run.cancel_marker.unlink(missing_ok=True)
 
 
 class JobAssignment(Record):
@@ -83,12 +89,6 @@ class JobAssignment(Record):
 
     token: RelativePath
     index: int  # into the submission's jobs
-
-
-class AbortRecord(Record):
-    """jobs/LAUNCH_ID.halted: its presence stops the launch's remaining runs from starting."""
-
-    cause: str
 
 
 class LatestRestart(Record):
@@ -124,25 +124,46 @@ def read_submission(sweep: SweepDirectory, token: str) -> JobSubmission:
     return JobSubmission.read(sweep.get_job_file(token, "json"))
 
 
+def list_submissions(sweep: SweepDirectory) -> list[JobSubmission]:
+    submissions = map(JobSubmission.read_if_valid, sweep.list_job_files("json"))
+    return list(filter(None, submissions))
+
+
 def get_job_end_file(sweep: SweepDirectory, submission: JobSubmission, job_index: int) -> Path:
     return sweep.get_job_file(f"{submission.token}.{job_index}", "ended")
+
+
+def record_job_end(
+    sweep: SweepDirectory, submission: JobSubmission, job_index: int, status: JobStatus
+) -> None:
+    """Record `status`, unless the sweep is read-only or the job may yet be submitted."""
+    path = get_job_end_file(sweep, submission, job_index)
+    is_new = JobEnd.read_if_valid(path) != JobEnd(status=status)
+    if is_new and submission.job_ids and os.access(path.parent, os.W_OK):
+        JobEnd(status=status).write(path)
 
 
 def read_job_status(sweep: SweepDirectory, submission: JobSubmission, job_index: int) -> JobStatus:
     """Return the job's recorded end or, if it has none, assume that it is running."""
     end = JobEnd.read_if_valid(get_job_end_file(sweep, submission, job_index))
-    return end.status if end else JobStatus("running")
+    return end.status if end else JobStatus("running" if submission.job_ids else "unsubmitted")
+
+
+def read_failure_cause(sweep: SweepDirectory, run: RunDirectory) -> str | None:
+    """Return the error with which the run has used up its retries, if it has."""
+    if assignment := read_assignment(run):
+        path = sweep.get_job_file(assignment.token, "json")
+        if submission := JobSubmission.read_if_valid(path):
+            return submission.find_failure_cause(run, read_attempts(run, submission.token))
+    return None
 
 
 def read_assignment(run: RunDirectory) -> JobAssignment | None:
     return JobAssignment.read_if_valid(run / "job.json")
 
 
-def get_cancel_marker(run: RunDirectory) -> Path:
-    return run / "cancelled"
-
-
 def get_abort_file(sweep: SweepDirectory, submission: JobSubmission) -> Path:
+    """Return the file whose presence keeps the launch's remaining runs from starting."""
     return sweep.get_job_file(submission.launch_id, "halted")
 
 
@@ -196,7 +217,7 @@ def should_schedule_run(
         not run.is_finished
         and assignment is not None
         and assignment.token == submission.token
-        and not get_cancel_marker(run).exists()
+        and not run.cancel_marker.exists()
         and not get_abort_file(sweep, submission).exists()
         and not submission.find_failure_cause(run, read_attempts(run, submission.token))
     )

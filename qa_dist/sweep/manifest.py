@@ -2,13 +2,16 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from qa_dist.config.schema import SetName, Settings
 from qa_dist.storage import Record, RelativePath
+from qa_dist.sweep.names import escape_controls
 from qa_dist.sweep.publication import remove_directories
 
 DEFAULT_MARGIN = 1.0  # in F1 points
+
+Name = Annotated[str, AfterValidator(escape_controls)]
 
 
 class ScoredSet(Record):
@@ -22,22 +25,31 @@ class Trial(Record):
         default_factory=list
     )  # each rung's fraction and directory
     is_chosen: bool = False
+    error: str | None = None  # if it lost because it kept failing
+
+
+class PublishedScores(Record):
+    source: str
+    em: float
+    f1: float
+    differences: list[str]  # of the sweep's settings from the paper's
 
 
 class Configuration(Record):
     """Runs that differ only in their seed, or an outside system: a row of the leaderboard."""
 
-    name: str
-    dataset: str
+    name: Name
+    dataset: Name
     dev_hash: Annotated[RelativePath, Field(alias="dev")]  # as ScoredSet.key
     scoring: str = "squad"
     test_sets: dict[SetName, ScoredSet] = Field(default_factory=dict)
     grid: Annotated[str, Field(alias="study")]  # the grid file that defines it
-    levels: dict[str, str]  # its value on each axis of that grid
+    levels: dict[Name, Name]  # its value on each axis of that grid
     settings: Settings
     runs: list[tuple[int, RelativePath]]  # seed and directory name; none while it is being tuned
     seed_stages: list[int] = Field(default_factory=list)  # empty if its seeds are fixed
     trials: list[Trial] = Field(default_factory=list)
+    published: PublishedScores | None = None
     have_all_trials_diverged: bool = False  # so it gets no seeds
     # For an outside system: the directory under predictions/ that has its answers to each set.
     predictions: dict[str, RelativePath] = Field(default_factory=dict)
@@ -55,12 +67,12 @@ class Configuration(Record):
 
 
 class Claim(Record):
-    better: str  # a configuration's name
-    than: str
+    better: Name
+    than: Name
 
 
 class SweepManifest(Record):
-    grid: str
+    grid: Name
     code: str  # the hash of the launcher's training code
     configurations: list[Configuration]
     claims: list[Claim] = Field(default_factory=list)

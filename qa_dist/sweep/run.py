@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 
 from qa_dist.config.code import hash_training_code
 from qa_dist.config.snapshots import is_running_from_snapshot
-from qa_dist.errors import InputError, format_suggestion
 from qa_dist.runs.records import Progress, RunResult
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep import job_records
 from qa_dist.sweep.job_records import JobStatus, JobSubmission
 from qa_dist.sweep.manifest import Configuration, SweepManifest
-from qa_dist.sweep.names import matches_pattern
+from qa_dist.sweep.names import select_by_pattern
 from qa_dist.sweep.states import ACTIVE_STATES, RunFacts, State, classify_run_state
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
@@ -40,6 +38,19 @@ class Run:
         if self.trial is not None:
             return f"{self.configuration.name} trial={self.trial + 1} to {self.fraction:.0%}"
         return f"{self.configuration.name} seed={self.seed}"
+
+    @property
+    def names(self) -> list[str]:
+        """Return what a user may call it."""
+        return [self.label, self.configuration.name, self.directory.name]
+
+    @property
+    def trial_error(self) -> str | None:
+        """Return the error with which its trial lost, if that was in this run."""
+        if self.trial is None:
+            return None
+        trial = self.configuration.trials[self.trial]
+        return trial.error if trial.runs[-1][1] == self.directory.name else None
 
     @property
     def is_active(self) -> bool:
@@ -102,7 +113,7 @@ def read_runs(
         return replace(
             run,
             state=state,
-            cause="diverged" if state == "done" and not result else cause,
+            cause=run.trial_error or "diverged" if state == "done" and not result else cause,
             submission=submission,
             job_index=job_index,
             result=result,
@@ -126,7 +137,7 @@ def list_manifest_runs(sweep: SweepDirectory, manifest: SweepManifest) -> list[R
 
 def _is_finished(run: Run, result: RunResult | None) -> bool:
     if run.trial is not None:
-        return result is not None or run.directory.divergence_marker.exists()
+        return bool(result or run.trial_error or run.directory.divergence_marker.exists())
     test_sets = run.configuration.test_sets.values()
     return result is not None and all(run.directory.has_evaluation(each.key) for each in test_sets)
 
@@ -139,24 +150,10 @@ def _read_job_facts(
         job=job,
         last_outcome=attempts[-1].outcome if attempts else None,
         failure_cause=submission.find_failure_cause(directory, attempts),
-        is_cancelled=job_records.get_cancel_marker(directory).exists(),
+        is_cancelled=directory.cancel_marker.exists(),
         is_aborted=job_records.get_abort_file(sweep, submission).exists(),
     )
 
 
 def filter_runs_by_pattern(runs: list[Run], pattern: str) -> list[Run]:
-    """The runs that `pattern` names exactly or, failing that, occurs in. It may be a glob."""
-
-    def get_names(run: Run) -> list[str]:
-        return [run.configuration.name, run.label, run.directory.name]
-
-    exact_names = {pattern, Path(pattern).name}
-    matches = [run for run in runs if exact_names.intersection(get_names(run))]
-    if not matches:
-        matches = [
-            run for run in runs if any(matches_pattern(pattern, name) for name in get_names(run))
-        ]
-    if not matches:
-        suggestion = format_suggestion(pattern, (run.label for run in runs))
-        raise InputError(f"no run matches {pattern!r}{suggestion}")
-    return matches
+    return select_by_pattern(((run, run.names) for run in runs), pattern)

@@ -40,6 +40,8 @@ def classify_run_state(facts: RunFacts) -> tuple[State, str]:
     if job.phase in ("pending", "running") and will_start:
         return "queued", job.reason
 
+    if job.phase == "unsubmitted" and not (facts.is_cancelled or facts.last_outcome):
+        return "new", ""
     if facts.is_cancelled or job.phase == "cancelled":
         return "cancelled", ""
     if facts.is_aborted:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qa_dist.errors import InputError
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
-from qa_dist.storage import CorruptFileError, check_relative_path, hold_lock
+from qa_dist.storage import CorruptFileError, check_relative_path, hold_lock, remove_staging_paths
 from qa_dist.sweep.manifest import SweepManifest
 
 STUDY_FILE = "study.json"
@@ -63,6 +63,11 @@ class SweepDirectory:
         signature = _OPTIONAL_OUTPUTS[name]
         return not signature.startswith(start[: len(signature)].rstrip(b"\0"))  # it may be damaged
 
+    def remove_abandoned_files(self, inactive_runs: Sequence[RunDirectory]) -> None:
+        remove_staging_paths(self.path, self / "jobs")
+        for run in inactive_runs:
+            remove_staging_paths(run.path, run / "attempts")
+
     def archive_paths(self, paths: Sequence[Path]) -> None:
         """Move these files or directories of the sweep to a new directory under replaced/."""
         archive = self / "replaced" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
@@ -91,6 +96,16 @@ class SweepDirectory:
 
     def get_job_file(self, name: str, suffix: str) -> Path:
         return self.path / "jobs" / f"{name}.{suffix}"
+
+    def list_job_files(self, suffix: str) -> list[Path]:
+        return sorted(self.path.glob(f"jobs/[!.]*.{suffix}"))
+
+    @property
+    def is_report_current(self) -> bool:
+        """Return whether the report is newer than the tables and the study."""
+        names = (name for name in (*_OUTPUT_NAMES, *_OPTIONAL_OUTPUTS) if name != "sweep.json")
+        times = {name: (self / name).stat().st_mtime_ns for name in names if (self / name).exists()}
+        return times.get("report.html") == max(times.values(), default=0)
 
     def hold_lock(self, purpose: str) -> AbstractContextManager[None]:
         return hold_lock(self / f".{purpose}.lock")

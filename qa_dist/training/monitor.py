@@ -5,11 +5,10 @@ import time
 import rich.progress
 from rich.console import Console
 
-from qa_dist.config.schema import Config
 from qa_dist.runs.records import MetricsLine, Progress, RunResult
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.scored_answers import ScoredAnswers
-from qa_dist.training.trackers import Trackers
+from qa_dist.training.trackers import Status, Trackers, get_tags
 
 _HEARTBEAT_SECONDS = 5
 _SAMPLE_COUNT = 8
@@ -28,8 +27,10 @@ class Monitor:
 
 
 class MainMonitor(Monitor):
-    def __init__(self, run: RunDirectory, config: Config, total_steps: int) -> None:
-        self._run, self._config, self._total_steps = run, config, total_steps
+    def __init__(self, run: RunDirectory, total_steps: int) -> None:
+        self._run = run
+        self._total_steps = total_steps
+        self._status: Status = "FAILED"  # until it has a result
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._bar = rich.progress.Progress(
             *rich.progress.Progress.get_default_columns(),
@@ -51,7 +52,7 @@ class MainMonitor(Monitor):
         self._write_heartbeat()
 
         self._run.write_metrics(history)
-        self._trackers = Trackers(self._run, self._config, history)
+        self._trackers = Trackers(self._run, history)
         self._task = self._bar.add_task("training", total=self._total_steps, completed=step)
         if not self._bar.disable:
             self._bar.start()
@@ -67,7 +68,7 @@ class MainMonitor(Monitor):
 
     def show_metrics(self, line: MetricsLine) -> None:
         self._run.append_metrics(line)
-        self._trackers.log_metrics(line)
+        self._trackers.submit(lambda tracker: tracker.log_metrics(get_tags(line), line.step))
         if line.dev_f1 is not None or self._bar.disable:
             figures = (f"{key} {value:.4g}" for key, value in line.get_figures().items())
             self.log(f"step {line.step}/{self._total_steps}  " + "  ".join(figures))
@@ -78,10 +79,14 @@ class MainMonitor(Monitor):
             _, question, golds = answers.key.get_record(span[0])
             answer = answers.key.corpus.get_span_text(*span)
             samples.append(f"Question:  {question}\nGold:      {golds}\nPredicted: {answer!r}")
-        self._trackers.log_samples(step, "\n\n".join(samples))
+        self._trackers.submit(lambda tracker: tracker.log_samples("\n\n".join(samples), step))
 
     def show_result(self, result: RunResult) -> None:
-        self._trackers.log_result(result.steps, result.em, result.f1)
+        scores = {"best/em": result.em, "best/f1": result.f1}
+        if result.test_em is not None and result.test_f1 is not None:
+            scores |= {"test/em": result.test_em, "test/f1": result.test_f1}
+        self._trackers.submit(lambda tracker: tracker.log_scores(scores, result.steps))
+        self._status = "FINISHED"
         self.log(f"EM {result.em:.2f}  F1 {result.f1:.2f}  in {self._run.path}")
 
     def close(self, stopped_by: str | None = None) -> None:
@@ -89,7 +94,7 @@ class MainMonitor(Monitor):
             self._bar.stop()
         self._progress.stopped_by = stopped_by
         self._write_heartbeat()
-        self._trackers.close()
+        self._trackers.close("KILLED" if stopped_by else self._status)
 
     def _write_heartbeat(self) -> None:
         self._run.write_progress(self._progress)

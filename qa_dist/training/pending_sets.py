@@ -9,10 +9,12 @@ from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import StopRequest
 from qa_dist.training.backends import Backend
 from qa_dist.training.evaluation import Evaluator
+from qa_dist.training.trackers import Trackers
 
 
 def evaluate_pending_sets(run: RunDirectory, backend: Backend, stop: StopRequest) -> None:
     """Called on all ranks. It repeats, since a launcher may request more sets meanwhile."""
+    metrics: dict[str, float] = {}
     while pending := backend.gather(run.list_pending_sets())[0]:
         model, network, _ = load_model(run.path)
         network.to(backend.device)
@@ -23,5 +25,11 @@ def evaluate_pending_sets(run: RunDirectory, backend: Backend, stop: StopRequest
             if backend.rank == 0:
                 directory = run.get_evaluation_directory(file.comparison_key)
                 scores = write_evaluation(directory, answers, file.has_answers)
+                if scores:
+                    metrics |= {f"{name}/em": scores.em, f"{name}/f1": scores.f1}
                 figures = f"EM {scores.em:.2f}  F1 {scores.f1:.2f}" if scores else "predictions"
                 print(f"{name}: {figures}  in {directory}", file=sys.stderr)
+    if metrics and (result := run.read_result()):
+        trackers = Trackers(run, history=None)
+        trackers.submit(lambda tracker: tracker.log_scores(metrics, result.steps))
+        trackers.close("FINISHED")

@@ -78,7 +78,9 @@ class ModelSelector:
 
     def save_best_model(self) -> None:
         if self.backend.rank == 0:
-            self.step.model.save(self.run / "model", self.state.best_weights, self.step.precision)
+            self.step.model.save(
+                self.run.model_directory, self.state.best_weights, self.step.precision
+            )
 
     def _build_evaluator(self, role: str) -> Evaluator:
         file = self.data[role]

@@ -34,8 +34,8 @@ class Trainer:
         self.schedule = self.step.schedule
         self.monitor = Monitor()
         if backend.rank == 0:
-            copy_plugin_sources(run / "model", self.config.model)
-            self.monitor = MainMonitor(run, self.config, self.schedule.total_steps)
+            copy_plugin_sources(run.model_directory, self.config.model)
+            self.monitor = MainMonitor(run, self.schedule.total_steps)
 
         self.checkpointer = Checkpointer(run, self.step, backend)
         self.state = state = self.checkpointer.resume(self.monitor.log)

@@ -92,7 +92,7 @@ def _take_ownership(
     if prepare_directory:
         prepare_directory()
     locks.enter_context(guard_writes(Lease(run).check))
-    remove_staging_paths(run.path, run / "checkpoints", run / "model", only_abandoned=False)
+    remove_staging_paths(run.path, run / "checkpoints", run.model_directory, only_abandoned=False)
 
 
 def _run_trainer(trainer: Trainer) -> ExitStatus:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from qa_dist.errors import RunError
 from qa_dist.jobs.slurm.queue import run_slurm_command
 
+HEAD_ADDRESS_VARIABLE = "QA_DIST_HEAD_ADDRESS"
 RETRIES = 5  # of a request to a busy controller
 JOB_INDEX = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
 RESTART_COUNT = int(os.environ.get("SLURM_RESTART_COUNT", 0))

@@ -68,7 +68,8 @@ def get_resource_parameters(cluster: ClusterConfig, run_count: int) -> dict[str,
         "mem": None if _sets_memory_option(cluster) else f"{round(memory_gb * 1024)}MB",
         "time": cluster.time_minutes,
         "signal_delay_s": min(_MAX_WARNING_SECONDS, 15 * cluster.time_minutes),
-        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpu_count}"],
+        # Under SBATCH_EXPORT=NONE, srun would otherwise drop the batch script's variables.
+        "srun_args": ["--export=ALL", "--kill-on-bad-exit=1", f"--cpus-per-task={cpu_count}"],
         "additional_parameters": {"requeue": True} | options,
     }
 

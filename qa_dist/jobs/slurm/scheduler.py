@@ -138,8 +138,8 @@ class SlurmScheduler(Scheduler):
             return JobStatus("pending", reason, can_requeue=True)
         if not job and time.time() - submission.submitted_at < _SUBMISSION_SECONDS:
             return JobStatus("pending", can_requeue=True)  # the queue snapshot may predate it
-        if not submission.job_ids:  # the launcher died, or sbatch refused
-            return JobStatus("stopped")
+        if not submission.job_ids:
+            return JobStatus("unsubmitted")
         log_file = self.get_job_log(submission, job_index)
         if job:
             return JobStatus("ended", _describe_job_exit(job.state, log_file))

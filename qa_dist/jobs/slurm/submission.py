@@ -2,22 +2,24 @@
 
 import re
 import shlex
+import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 
 import submitit
 
 from qa_dist.errors import InputError
 from qa_dist.jobs.schedulers import JobRequest
 from qa_dist.jobs.slurm import current_job
-from qa_dist.control import slurm_driver as job
 from qa_dist.jobs.slurm.environment import set_submission_environment
 from qa_dist.jobs.slurm.queue import JOB_PREFIX, read_queue
 from qa_dist.jobs.slurm.resources import get_resource_parameters
 from qa_dist.sweep.job_records import JobSubmission
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
+_DRIVER_MODULE = "qa_dist.control.slurm_driver"
 # sbatch failed, or submitit could not parse its output, but the job may be in the queue.
 _UNCERTAIN_ERRORS = re.compile("timed out|Zero Bytes|Could not make sense of sbatch output")
 _ADOPTION_DELAYS = (0, 2, 10)  # seconds before each look for such a job
@@ -44,18 +46,24 @@ def submit_array(
     sweep: SweepDirectory, request: JobRequest, submission: JobSubmission, earlier_ids: list[str]
 ) -> list[str]:
     """Returns the job ids. `earlier_ids` are the sweep's jobs that are already in the queue."""
+    if not shutil.which("sbatch"):
+        raise InputError("sbatch is not on PATH on this node")
     executor = create_executor(sweep, request, submission, earlier_ids)
     job_count = len(submission.jobs)
     try:
         with set_submission_environment(executor.list_options()):
             arguments = [str(sweep.path)] * job_count, [submission.token] * job_count
-            return [each.job_id for each in executor.map_array(job.supervise_node, *arguments)]
+            return [each.job_id for each in executor.map_array(_get_node_function(), *arguments)]
     except RuntimeError as error:  # submitit does not export its FailedJobError
         reason = " ".join(str(error).replace("sbatch: error: ", "").split())
     if _UNCERTAIN_ERRORS.search(reason) and (job_ids := _adopt_jobs(sweep, submission)):
         return job_ids
     error_type = SubmitLimitError if "MaxSubmit" in reason or "GrpSubmit" in reason else InputError
     raise error_type(f"SLURM refused the job: {reason}")
+
+
+def _get_node_function() -> Callable[[str, str], None]:
+    return import_module(_DRIVER_MODULE).supervise_node
 
 
 def _adopt_jobs(sweep: SweepDirectory, submission: JobSubmission) -> list[str]:
@@ -67,7 +75,7 @@ def _adopt_jobs(sweep: SweepDirectory, submission: JobSubmission) -> list[str]:
         if all(key in queue for key in keys):
             job_ids = [queue[key].id for key in keys]
             call = submitit.helpers.DelayedSubmission(
-                job.supervise_node, str(sweep.path), submission.token
+                _get_node_function(), str(sweep.path), submission.token
             )
             directory = sweep.get_job_file(submission.token, "slurm")
             for job_id in job_ids:
@@ -91,9 +99,9 @@ def create_executor(
     setup = [f"export {name}={shlex.quote(value)}" for name, value in request.variables.items()]
     if cluster.nodes > 1:
         find_address = shlex.join([sys.executable, "-m", current_job.__name__])
-        setup.append(f'export {job.HEAD_ADDRESS_VARIABLE}="$({find_address})"')
+        setup.append(f'export {current_job.HEAD_ADDRESS_VARIABLE}="$({find_address})"')
     setup.append("trap : TERM  # so that the last line also runs after a preemption")
-    last_command = [sys.executable, "-m", job.__name__, str(sweep.path), submission.token]
+    last_command = [sys.executable, "-m", _DRIVER_MODULE, str(sweep.path), submission.token]
     python = shlex.join(cluster.python or [sys.executable])
     executor = ArrayExecutor(sweep.get_job_file(submission.token, "slurm"), python=python)
     executor.update_parameters(
