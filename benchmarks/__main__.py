@@ -6,7 +6,15 @@ python -m benchmarks presets --only bidaf
 
 import argparse
 
-from benchmarks import commands, fine_tuning, inference, preparation, resources, training
+from benchmarks import (
+    commands,
+    fine_tuning,
+    inference,
+    preparation,
+    resources,
+    table_refreshes,
+    training,
+)
 
 SECTIONS = {
     "presets": training.benchmark_presets,
@@ -20,6 +28,7 @@ SECTIONS = {
     "preparation": preparation.benchmark_preparation,
     "growth": preparation.benchmark_data_scaling,
     "long": preparation.benchmark_long_passages,
+    "tables": table_refreshes.benchmark_table_refreshes,
     "commands": commands.benchmark_commands,
 }
 

@@ -116,6 +116,15 @@ def submit_next_round(
         return scheduler.submit_jobs(request, submissions, is_attached)
 
 
+def select_refreshing_runs(names: list[str], sweep_run_count: int) -> list[str]:
+    """Return the runs whose end refreshes the tables, evenly spaced among `names`.
+
+    Each refresh reads every run, so their number is bounded to keep the total time linear.
+    """
+    interval = math.ceil(sweep_run_count / MAX_TABLE_REFRESHES)
+    return names[interval - 1 :: interval]
+
+
 def build_job_request(
     plan: Plan, decision: Decision, launch_id: str, variables: dict[str, str]
 ) -> JobRequest:
@@ -131,10 +140,10 @@ def _prepare_jobs(
     sweep = scheduler.sweep
     request = build_job_request(plan, decision, secrets.token_hex(4), variables)
     submissions = scheduler.plan_submissions(request) if decision.to_start else []
-    # Each refresh reads every run, so their number is bounded to keep the total linear.
-    interval = math.ceil(len(decision.runs) / MAX_TABLE_REFRESHES) or 1
     for submission in submissions:
-        submission.refresh_after = list(request.resources)[interval - 1 :: interval]
+        submission.refresh_after = select_refreshing_runs(
+            list(request.resources), len(decision.runs)
+        )
 
     sweep.remove_abandoned_files([run.directory for run in decision.runs if not run.is_active])
     sweep.archive_paths([run.directory.path for run in decision.to_replace])
