@@ -21,7 +21,7 @@ def load(path: str | Path, device: str | None = None) -> Reader:
 
 
 def read_answers(sweep_directory: str | Path, on: str = "dev") -> DataFrame:
-    """A row for each finished run and each question of the dev set, or of a test set."""
+    """Return a row for each finished run and each question of the dev set, or of a test set."""
     from qa_dist.results.answers import build_answers_table
     from qa_dist.results.leaderboard import build_leaderboard
     from qa_dist.sweep.sweep_directory import SweepDirectory

@@ -172,7 +172,7 @@ class _PipeWriter(io.FileIO):
 
 
 def _tolerate_closed_pipe(stream: TextIO) -> TextIO:
-    """After `| head` has exited, output is discarded and the work continues."""
+    """Wrap `stream` so that its output is discarded once a reader such as `head` has exited."""
     writer = io.BufferedWriter(_PipeWriter(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(writer, stream.encoding, "backslashreplace", line_buffering=True)
 

@@ -40,7 +40,7 @@ def format_suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def format_os_error(error: BaseException | None) -> str | None:
-    """A one-line message for a file system error, even if a library has wrapped it."""
+    """Return a one-line message for a file system error, even if a library has wrapped it."""
     while error is not None:
         if isinstance(error, OSError) and error.errno in _ERRNO_HINTS:
             path_suffix = f": {error.filename!r}" if error.filename else ""

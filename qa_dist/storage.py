@@ -59,7 +59,7 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """For a record that cannot be rebuilt. Raises CorruptFileError or FileNotFoundError."""
+        """Read a record that cannot be rebuilt. Raise CorruptFileError or FileNotFoundError."""
         try:
             fields = json.loads(_read_bytes(path))
             _check_format(path, fields)
@@ -73,7 +73,7 @@ class Record(BaseModel):
 
     @classmethod
     def read_if_valid(cls, path: Path) -> Self | None:
-        """None if the file is missing or corrupt, so that its owner writes it again."""
+        """Return None if the file is missing or corrupt, so that its owner writes it again."""
         with suppress(FileNotFoundError, NotADirectoryError, CorruptFileError):
             return cls.read(path)
         return None
@@ -152,7 +152,7 @@ def publish_path(staging: Path, target: Path) -> None:
 
 
 def remove_atomically(path: Path) -> None:
-    """It is renamed first, so that no reader sees it, and no writer publishes it, half removed."""
+    """Rename `path` and then remove it, so that nobody sees or publishes it half removed."""
     with reserve_staging_path(path.with_name("removed")) as staging, suppress(FileNotFoundError):
         path.rename(staging)
 
@@ -205,7 +205,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_last_line(path: Path) -> str:
-    """Of a log; empty if there is none."""
+    """Return the last line of a log file, or an empty string if it does not exist."""
     if not path.exists():
         return ""
     return get_last_line(path.read_text(errors="replace"))
@@ -235,7 +235,7 @@ def hold_lock(path: Path, timeout: float = -1) -> Iterator[None]:
 
 
 def hash_value(value: object) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a short hash of anything that JSON can hold."""
     return hash_bytes(json.dumps(value, sort_keys=True).encode())
 
 
@@ -252,5 +252,5 @@ def hash_file(path: Path) -> str:
 
 
 def get_cache_root() -> Path:
-    """Where downloads, encoded data and code snapshots are stored. Compute nodes must see it."""
+    """Return the directory of downloads, encoded data and snapshots. Compute nodes must see it."""
     return Path(os.environ.get("QA_DIST_DATA") or "~/.cache/qa_dist").expanduser().absolute()

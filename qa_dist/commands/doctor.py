@@ -77,7 +77,7 @@ def _submit_test_runs(sweep: SweepDirectory, scheduler_name: str, settings: Sett
 
 
 def _wait_for_test_runs(sweep: SweepDirectory, sends_requeue_signal: bool) -> list[Run]:
-    """The signal is the one that precedes a time limit, and goes to the first run."""
+    """Wait for the runs, and optionally send the first the signal that precedes a time limit."""
     started_at = time.monotonic()
     while True:
         runs = poll_runs(sweep)

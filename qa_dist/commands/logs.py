@@ -24,6 +24,6 @@ def run_command(options: Namespace) -> None:
 
 
 def _read_log_lines(path: Path) -> list[str]:
-    """Without submitit's lines, which report success whenever the supervisor itself exits."""
+    """Return a log's lines except submitit's, which report success for any supervisor's exit."""
     lines = path.read_text(errors="replace").splitlines()
     return [line for line in lines if not line.startswith("submitit INFO")]

@@ -11,7 +11,7 @@ Findings = dict[str, tuple[str, str]]  # each check's verdict and detail
 
 
 def format_node_inspection(lock_file: Path, report_file: Path) -> str:
-    """A shell line to run on the node, while the doctor holds `lock_file`."""
+    """Return a shell line that inspects a node while the doctor holds `lock_file`."""
     lock, report = shlex.quote(str(lock_file)), shlex.quote(str(report_file))
     return (
         "{ nvidia-smi --query-gpu=compute_mode --format=csv,noheader; "
@@ -45,7 +45,7 @@ def interpret_node_report(report: str, has_gpu: bool) -> Findings:
 
 
 def check_submit_limit(max_queued: int | None) -> Findings:
-    """The smallest limit of the user's associations and their QOS."""
+    """Compare `max_queued` with the smallest limit of the user's associations and their QOS."""
     try:
         user = getpass.getuser()
         associations = _query_accounting("association", f"user={user}", "format=MaxSubmit,QOS")

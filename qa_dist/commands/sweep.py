@@ -46,7 +46,7 @@ def run_command(options: Namespace) -> int:
 
 
 def plan_sweep(grid: Grid, site: Site, scheduler: Scheduler, is_dry_run: bool = False) -> Plan:
-    """Prepares the data, and raises InputError for anything that could not run."""
+    """Prepare the data and plan the runs. Raise InputError for anything that could not run."""
     print_once = cache(partial(print, flush=True))
     plan = make_plan(grid, site, scheduler.sweep, print_once)
     configs = [spec.config for spec in plan.specs.values()]

@@ -30,7 +30,10 @@ def format_command(name: str, sweep: SweepDirectory) -> str:
 def wait_for_sweep(
     sweep: SweepDirectory, max_poll_seconds: float, supervisor: subprocess.Popen[bytes] | None
 ) -> int:
-    """Returns the exit status. An interrupt stops `supervisor`, or detaches if there is none."""
+    """Show and advance the sweep until it ends, and return the exit status.
+
+    An interrupt stops `supervisor`, or detaches if there is none.
+    """
     stop = StopRequest()
     is_attached = supervisor is not None  # a study that is only watched must outlive this process
     while True:
@@ -91,7 +94,7 @@ def print_decision(sweep: SweepDirectory, decision: Decision) -> None:
 def _show_runs_until_inactive(
     sweep: SweepDirectory, max_poll_seconds: float, stop: StopRequest
 ) -> None:
-    """A live table on a terminal; otherwise a line for each change of state."""
+    """Show a live table on a terminal, and otherwise a line for each change of state."""
     console, started_at = Console(markup=False, highlight=False), time.monotonic()
     previous_states: dict[str, str] = {}
     with Live(console=console, transient=True, auto_refresh=False) as live:
@@ -115,7 +118,7 @@ def _show_runs_until_inactive(
 
 
 def _format_screen(runs: list[Run], console: Console) -> str:
-    """As many runs as fit, the active ones first."""
+    """Format as many runs as fit on the screen, the active ones first."""
     ordered_runs = sorted(runs, key=lambda run: (run.state != "running", STATES.index(run.state)))
     table = format_status_table(ordered_runs[: max(console.height - 4, 1)])
     lines = [line[: console.width] for line in table.split("\n")]
@@ -129,7 +132,7 @@ def _print_state_changes(runs: list[Run], previous_states: dict[str, str]) -> No
 
 
 def _print_failures(sweep: SweepDirectory, runs: list[Run]) -> None:
-    """Each cause once, however many runs it ended."""
+    """Print each cause once, however many runs it ended."""
     labels_by_cause = defaultdict(list)
     for run in runs:
         labels_by_cause[run.state, run.cause].append(run.label)

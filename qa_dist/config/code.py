@@ -27,7 +27,7 @@ class _CachedHash(Record):
 
 
 def list_source_files(source: Path) -> list[Path]:
-    """The .py files of `source`, which is a module file or a package directory."""
+    """Return the .py files of `source`, which is a module file or a package directory."""
 
     def is_visible(file: Path) -> bool:
         return not any(part.startswith(".") for part in file.relative_to(source).parts)

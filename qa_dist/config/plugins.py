@@ -36,7 +36,7 @@ def load_settings(name: str | None, overrides: Settings) -> Settings:
 
 
 def list_plugins(config: ModelConfig) -> dict[str, str]:
-    """The names of the parts that are plug-ins, by part."""
+    """Return the names of the parts that are plug-ins, by part."""
     names = {part: getattr(config, part) for part in PARTS}
     return {part: name for part, name in names.items() if _PLUGIN_NAME.fullmatch(name)}
 
@@ -56,7 +56,7 @@ def check_parts(config: ModelConfig) -> None:
 
 
 def find_plugin_source(part: str, name: str) -> Path:
-    """The plug-in's file or top-level package."""
+    """Return the plug-in's file or top-level package."""
     module_name = re.split("[.:]", name)[0]
     if not (source := find_module_source(module_name)):
         raise InputError(
@@ -72,7 +72,7 @@ def find_module_source(top_level_name: str) -> Path | None:
 
 
 def find_plugin_sources(configs: Iterable[ModelConfig]) -> list[Path]:
-    """The plug-ins' files and packages, with the user's own modules that they import."""
+    """Return the plug-ins' files and packages, and the user's modules that they import."""
     plugins = {item for config in configs for item in list_plugins(config).items()}
     pending, sources = {find_plugin_source(*plugin) for plugin in plugins}, set()
     while pending:
@@ -99,7 +99,7 @@ def list_user_files(configs: Collection[ModelConfig]) -> dict[Path, Path]:
 
 
 def load_part(part: str, config: ModelConfig, builtins: Mapping[str, Any]) -> Any:
-    """The class that `model.PART` names."""
+    """Import and return the class that `model.PART` names."""
     if (name := getattr(config, part)) in builtins:
         return builtins[name]
     check_parts(config)
@@ -126,7 +126,7 @@ def _get_location(spec: ModuleSpec) -> Path:
 
 
 def _is_user_source(source: Path) -> bool:
-    """False for an installed library, which the compute nodes have too."""
+    """Return False for an installed library, which the compute nodes have too."""
     return not (
         source.stem in (*sys.stdlib_module_names, PACKAGE.name)
         or _INSTALLATION_DIRECTORIES.intersection(source.parts)
@@ -136,7 +136,7 @@ def _is_user_source(source: Path) -> bool:
 
 
 def _list_imported_names(source: Path) -> set[str]:
-    """The top-level modules that any import statement of `source` names."""
+    """Return the top-level modules that the import statements of `source` name."""
     names = set()
     for file in list_source_files(source):
         for node in ast.walk(parse_source(file)):

@@ -61,7 +61,7 @@ class DataConfig(Section):
 
     @property
     def question_files(self) -> dict[str, QuestionFiles]:
-        """By role."""
+        """Return the files of each set of questions, by role."""
         files = {"train": self.train, "dev": self.dev, "test": self.test}
         files |= {f"evals.{name}": names for name, names in self.evals.items()}
         return {role: names for role, names in files.items() if names}
@@ -158,7 +158,7 @@ class ClusterConfig(Section):
 
     @property
     def packs_automatically(self) -> bool:
-        """`auto` packs only runs of one rank, since a slowed rank would delay the others."""
+        """Return whether `auto` applies. It needs one rank, since a slow rank delays the others."""
         return self.runs_per_gpu == "auto" and self.gpus_per_node == self.world_size == 1
 
     @property
@@ -191,7 +191,7 @@ KEYS = tuple(Config().to_settings())
 
 
 def is_file_key(key: str) -> bool:
-    """Whether the setting may hold a path."""
+    """Return whether the setting may hold a path."""
     return key in _FILE_KEYS or key.startswith("data.evals.")
 
 

@@ -85,7 +85,7 @@ def require_mapping(value: Any, origin: str) -> dict[str, Any]:
 
 
 def get_shipped_directory(name: str) -> Path:
-    """Such directories are inside the package in a wheel, and next to it in a checkout."""
+    """Return a directory that is inside the package in a wheel, and beside it in a checkout."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
@@ -104,7 +104,7 @@ def locate_file(
 
 
 def flatten_settings(tree: dict[str, Any], origin: object) -> Settings:
-    """Dotted settings from nested sections, dotted keys or a mixture."""
+    """Return dotted settings from nested sections, dotted keys or a mixture."""
     settings: Settings = {}
     for key, value in _iterate_settings(tree, origin):
         if key in settings:
@@ -174,7 +174,7 @@ def read_preset(name: str, base_directory: Path = Path()) -> Settings:
 
 
 def get_default_preset(settings: Settings) -> str:
-    """BiDAF's optimizer and schedule would ruin a pretrained encoder."""
+    """Return the preset for the model's family, since BiDAF's optimizer would ruin an encoder."""
     is_pretrained = settings.get("model.pretrained", "") not in _NULL_STRINGS
     return "transformer" if is_pretrained else "bidaf-char"
 
@@ -220,7 +220,7 @@ def build_config(settings: Settings) -> Config:
 
 
 def _parse_option(value: Any) -> Any:
-    """A plug-in's option has no declared type, so text that is a JSON scalar becomes one."""
+    """Convert text that is a JSON scalar, since a plug-in's option has no declared type."""
     if isinstance(value, list):
         return list(map(_parse_option, value))
     if isinstance(value, dict):

@@ -50,7 +50,10 @@ DecisionHandler = Callable[[Decision], None]
 
 
 def decide_actions(runs: list[Run], rerun_pattern: str | None) -> Decision:
-    """Pure. First seeds start first, so that an unfinished sweep covers every configuration."""
+    """Decide which runs to replace and to start, without reading or writing a file.
+
+    First seeds start first, so that an unfinished sweep covers every configuration.
+    """
     to_replace = _remove_duplicates(_select_reruns(runs, rerun_pattern))
     runs = _remove_duplicates(runs)
     replaced_names = {run.directory.name for run in to_replace}
@@ -172,12 +175,12 @@ def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | N
 
 
 def _remove_duplicates(runs: list[Run]) -> list[Run]:
-    """Configurations with equal settings share their runs."""
+    """Return each directory's run once, although several configurations may share it."""
     return list({run.directory: run for run in runs}.values())
 
 
 def _reopen_corrupt_results(sweep: SweepDirectory) -> None:
-    """Without its result, a run resumes at its last checkpoint and rewrites all its files."""
+    """Remove each result whose files are damaged, so that its run resumes and rewrites them."""
     for run in sweep.list_run_directories():
         if (result := run.read_result()) and not Evaluation(run.path, result).is_intact:
             run.remove_result()
@@ -218,7 +221,7 @@ def _select_reruns(runs: list[Run], pattern: str | None) -> list[Run]:
 
 
 def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
-    """A run may continue from the checkpoints of another that differs only in its length."""
+    """Create the due runs, naming the runs of other lengths whose checkpoints each may use."""
     compatible_names = defaultdict(list)
     if decision.to_start:
         for directory, manifest in read_run_manifests(sweep).items():

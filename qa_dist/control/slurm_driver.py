@@ -90,7 +90,7 @@ def requeue_or_finalize_job(
 def _submit_successor(
     sweep: SweepDirectory, submission: JobSubmission, runs: list[RunDirectory]
 ) -> None:
-    """A new job in place of a requeue. It inherits the runs' failures, so retries stay bounded."""
+    """Submit a job in place of a requeue. It inherits the failures, so retries stay bounded."""
     failures = {
         run.name: job_records.count_failures(
             job_records.read_attempts(run, submission.token),

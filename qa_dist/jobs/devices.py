@@ -25,7 +25,7 @@ def list_visible_gpus() -> list[str]:
 
 
 def is_gpu_exclusive() -> bool:
-    """Whether a GPU admits only one process."""
+    """Return whether a GPU admits only one process."""
     return "Exclusive_Process" in _query_gpus("compute_mode")
 
 
@@ -69,7 +69,7 @@ class Devices:
         self._allocations: dict[str, _Allocation] = {}
 
     def allocate(self, run_name: str, cluster: ClusterConfig) -> dict[str, str] | None:
-        """The variables that confine a run to its share, or None if it has to wait."""
+        """Reserve a run's share, and return the variables that confine it, or None if it must wait."""
         ranks = cluster.ranks_per_node
         gpus = sorted(self._gpus, key=lambda gpu: len(self._get_allocations(gpu)))
         gpus = gpus[:ranks] if cluster.gpus_per_node else []
@@ -95,7 +95,7 @@ class Devices:
         self._record_loads(self._allocations.pop(run_name).gpus)
 
     def reduce_packing(self, run_name: str) -> bool:
-        """After the run ran out of GPU memory. Returns whether another attempt could fit."""
+        """Pack fewer runs after this one ran out of GPU memory. Return whether it could now fit."""
         allocation = self._allocations[run_name]
         if not (allocation.cluster.packs_automatically and allocation.has_shared_gpu):
             return False

@@ -65,7 +65,7 @@ class LocalScheduler(Scheduler):
     def submit_jobs(
         self, request: JobRequest, submissions: list[JobSubmission], is_attached: bool
     ) -> subprocess.Popen[bytes]:
-        """An attached supervisor saves and stops when this process ends."""
+        """Start the supervisor. An attached one saves and stops when this process ends."""
         [submission] = submissions
         submission.assign_runs(self.sweep)
         command = [sys.executable, "-m", _DRIVER_MODULE, str(self.sweep.path), submission.token]
@@ -103,7 +103,7 @@ class LocalScheduler(Scheduler):
         return self.sweep.get_job_file(submission.token, "log")
 
     def cancel_jobs(self, submission: JobSubmission, job_ids: list[str]) -> None:
-        """A supervisor exits by itself once its runs are cancelled."""
+        """Do nothing, since a supervisor exits by itself once its runs are cancelled."""
 
     def _is_supervisor_alive(self, submission: JobSubmission) -> bool:
         try:

@@ -89,7 +89,7 @@ class RankGroup:
                 process.send_signal(signal_number)
 
     def poll_outcome(self) -> tuple[Outcome, str] | None:
-        """The outcome and its cause, or None while the ranks are running."""
+        """Return the outcome and its cause, or None while the ranks are running."""
         exit_codes = {rank: process.poll() for rank, process in self._processes.items()}
         error_codes = {
             rank: exit_code

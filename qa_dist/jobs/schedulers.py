@@ -43,7 +43,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def count_packed_runs(self, cluster: ClusterConfig) -> int:
-        """How many such runs are expected to share a GPU."""
+        """Return how many such runs are expected to share a GPU."""
 
     @abstractmethod
     def plan_submissions(self, request: JobRequest) -> list[JobSubmission]:
@@ -53,7 +53,7 @@ class Scheduler(ABC):
     def submit_jobs(
         self, request: JobRequest, submissions: list[JobSubmission], is_attached: bool
     ) -> Popen[bytes] | None:
-        """Returns the process, if any, that a launcher must stop when it is interrupted."""
+        """Submit the jobs, and return the process, if any, that an interrupted launcher stops."""
 
     @abstractmethod
     def get_job_status(self, submission: JobSubmission, job_index: int) -> JobStatus: ...
@@ -63,10 +63,10 @@ class Scheduler(ABC):
 
     @abstractmethod
     def cancel_jobs(self, submission: JobSubmission, job_ids: list[str]) -> None:
-        """All runs of these jobs are already marked as cancelled."""
+        """Cancel these jobs, all of whose runs are already marked as cancelled."""
 
     def format_scripts(self, request: JobRequest, submissions: list[JobSubmission]) -> list[str]:
-        """What `--dry-run` shows of the submissions."""
+        """Return what `--dry-run` shows of the submissions."""
         return []
 
 

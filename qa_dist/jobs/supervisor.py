@@ -85,12 +85,12 @@ class Supervisor:
                         ranks.send_signal(signal.SIGTERM)
 
     def _check_sweep_exists(self) -> None:
-        """A write would otherwise create the sweep's directory again."""
+        """Raise LostOwnershipError if the sweep is gone, since a write would create it again."""
         if not self.sweep.get_job_file(self.submission.token, "json").exists():
             raise LostOwnershipError(f"{self.sweep.path} was moved or deleted")
 
     def _is_superseded(self) -> bool:
-        """Whether the job was requeued while this node was frozen."""
+        """Return whether the job was requeued while this node was frozen."""
         latest = LatestRestart.read_if_valid(self._restart_file)
         return latest is not None and latest.restart > self.node.restart
 
@@ -122,7 +122,7 @@ class Supervisor:
             ranks.send_signal(self.stop.signal)
 
     def _try_start_run(self, run: RunDirectory) -> bool:
-        """Returns False if the run has to wait for a device."""
+        """Start the run unless it is no longer due. Return False if it has to wait for a device."""
         variables = self.devices.allocate(run.name, self.clusters[run])
         if variables is None:
             return False

@@ -14,7 +14,11 @@ def resolve_claims(
     experiments: dict[str, str],
     log: Callable[[str], None],
 ) -> list[Claim]:
-    """`experiments` has a hash by name, which is equal for configurations that train alike."""
+    """Return the claims with their configurations' full names.
+
+    `requests` says whether each may be left out. `experiments` has a hash by name, which is equal
+    for configurations that train alike.
+    """
     dev_hashes = {configuration.name: configuration.dev_hash for configuration in configurations}
     claims = []
     for request, is_optional in requests.items():

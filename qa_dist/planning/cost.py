@@ -73,7 +73,7 @@ class CostEstimator:
         self._schedules: dict[object, tuple[int, float]] = {}
 
     def estimate_cost(self, specs: list[RunSpec]) -> Cost:
-        """Raises InputError for a model that cannot be built."""
+        """Estimate the remaining work. Raise InputError for a model that cannot be built."""
         models = [spec.config.model for spec in specs if not spec.config.model.pretrained]
         self._summaries |= summarize_models(
             [each for each in models if each not in self._summaries]
@@ -97,7 +97,7 @@ class CostEstimator:
         return cost
 
     def _measure_schedule(self, spec: RunSpec) -> tuple[int, float]:
-        """The steps, and the mean length of a passage."""
+        """Return the run's step count, and the mean length of a passage."""
         train = spec.config.train
         lengths = train.batch_size, train.epochs, train.max_steps, train.stop_at
         if (key := (spec.config.data, spec.data["train"].content, lengths)) not in self._schedules:
@@ -109,7 +109,7 @@ class CostEstimator:
 def estimate_step_seconds(
     config: Config, model: ModelSummary, passage_length: float, packed_count: int
 ) -> float:
-    """A step's share of one GPU's time. Packed runs hide each other's latency, but not work."""
+    """Estimate a step's share of one GPU's time. Packed runs hide latency, but not work."""
     latency = sum(
         _LAUNCH_SECONDS_PER_LAYER
         + passage_length
@@ -122,7 +122,7 @@ def estimate_step_seconds(
 
 
 def summarize_models(configs: list[ModelConfig]) -> dict[ModelConfig, ModelSummary]:
-    """In a subprocess, because building a network needs torch."""
+    """Summarize each model in a subprocess, because building a network needs torch."""
     distinct = list(dict.fromkeys(configs))
     if not distinct:
         return {}
@@ -142,13 +142,13 @@ def summarize_models(configs: list[ModelConfig]) -> dict[ModelConfig, ModelSumma
 
 
 def _summarize_pretrained(spec: RunSpec) -> ModelSummary:
-    """From the size of its files, which are nearly all float32 weights."""
+    """Estimate an encoder's size from its files, which are nearly all float32 weights."""
     files = spec.data["pretrained"].directory.iterdir()
     return ModelSummary(sum(file.stat().st_size for file in files) // 4, hidden_sizes=[])
 
 
 def _get_measured_step_seconds(manifests: dict[RunDirectory, RunManifest]) -> dict[str, float]:
-    """By step cost hash, from the longest finished run that has it."""
+    """Return the seconds of a step in the longest finished run of each step cost hash."""
     results = [
         (manifest.step_cost_hash, result)
         for run, manifest in manifests.items()

@@ -35,7 +35,7 @@ class Plan:
     outside_answers: list[OutsideAnswers] = field(default_factory=list)
 
     def list_models(self) -> set[ModelConfig]:
-        """Of every run that the plan may call for."""
+        """Return the models of every run that the plan may call for."""
         candidates = self.study.candidates.values() if self.study else ()
         configs = [build_config(each.settings) for item in candidates for each in item.templates]
         return {
@@ -46,7 +46,7 @@ class Plan:
         return [spec.data for spec in self.specs.values()]
 
     def advance(self, sweep: SweepDirectory) -> "Plan":
-        """With the runs that the results in `sweep` call for."""
+        """Return the plan with the runs that the results in `sweep` call for."""
         if self.study is None:
             return self
         return replace(replay_study(self.study, sweep), outside_answers=self.outside_answers)
@@ -68,7 +68,7 @@ class _SeedGroup:
 
 
 def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
-    """A study's plan has every seed and no trial, until it is advanced."""
+    """Prepare the data and identify every run. A study has no trials until it is advanced."""
     groups = _group_seeds(grid.points, site, sweep, log)
     experiments = {
         name: hash_experiment(group.point, group.first_spec) for name, group in groups.items()
@@ -101,7 +101,7 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
 
 
 def read_run_manifests(sweep: SweepDirectory) -> dict[RunDirectory, RunManifest]:
-    """Of every stored run, whether or not the grid has it."""
+    """Return the manifest of every stored run, whether or not the grid has it."""
     manifests = {run: run.read_manifest() for run in sweep.list_run_directories()}
     return {run: manifest for run, manifest in manifests.items() if manifest}
 
@@ -109,7 +109,7 @@ def read_run_manifests(sweep: SweepDirectory) -> dict[RunDirectory, RunManifest]
 def _group_seeds(
     points: list[GridPoint], site: Site, sweep: SweepDirectory, log: Log
 ) -> dict[str, _SeedGroup]:
-    """By a unique name. Two names for equal settings both show, on the same runs."""
+    """Group the runs by a unique name. Two names for equal settings get the same runs."""
     datasets = prepare_datasets((point.config for point in points), site, log)
     resolver, namer = SpecResolver(read_run_manifests(sweep).values(), site), RunNamer(sweep)
     groups: dict[tuple[str, str], _SeedGroup] = {}
@@ -126,7 +126,7 @@ def _group_seeds(
 
 
 def _check_test_sets(groups: list[_SeedGroup]) -> None:
-    """`data.evals` is outside a run's id, so two configurations may ask one run for other sets."""
+    """Refuse configurations that ask one run for different `data.evals`, which its id omits."""
     requested: dict[str, dict[str, str]] = {}
     for group in groups:
         sets = {
@@ -217,7 +217,7 @@ def _sample_specs(point: GridPoint, site: Site, log: Log) -> list[RunSpec]:
 
 
 def _name_datasets(files: list[EncodedFile]) -> dict[str, str]:
-    """By comparison key: the file's name, with its path or its scoring where names collide."""
+    """Name each set by comparison key: by its file, with its path or scoring where names collide."""
     distinct = {file.comparison_key: file for file in files}
     short_names = {
         key: " + ".join(Path(name).name for name in file.names) for key, file in distinct.items()

@@ -40,7 +40,7 @@ class PortableStudy:
     def __init__(
         self, grid_path: Path, predictions: dict[str, dict[str, str]], revisions: dict[str, str]
     ) -> None:
-        """`predictions` has each file's answers by id, and `revisions` each Hub name's commit."""
+        """Rewrite the grid, given each file's answers by id and each Hub name's commit."""
         self.files: dict[str, bytes] = {}
         self.inputs: set[Path] = set()  # the user's files that were read
         self._predictions = predictions

@@ -41,7 +41,10 @@ def plan_system(
     site: Site,
     log: Log,
 ) -> Iterator[tuple[Configuration, list[OutsideAnswers]]]:
-    """A row on each dev set that the system has answered. `hosts` has a row of each dev set."""
+    """Yield a row for each dev set that the system has answered, with its predictions.
+
+    `reference_rows` has one configuration of each dev set.
+    """
     origin = f"predictions: {name}"
     if "dev" not in files:
         raise InputError(f"{origin}: 'dev' is missing")

@@ -16,7 +16,7 @@ def select_next_seed_counts(
     claims: Sequence[tuple[int, int]],
     claim_count: int,
 ) -> dict[int, int]:
-    """By index, for those in a comparison that is open and could be settled.
+    """Return the next seed count, by index, of each side of a comparison that could be settled.
 
     `claim_count` includes the claims that are about other dev sets.
     """

@@ -48,7 +48,7 @@ class RunTemplate(Record):
         return self._build_spec({"train.seed": seed}, omitted_roles=[])
 
     def build_trial_spec(self, seed: int, fraction: float) -> RunSpec:
-        """Only dev selects, so a trial answers no test set."""
+        """Return a trial's spec, without the test sets, since only the dev set selects."""
         test_roles = [role for role in self.data if is_test_role(role)]
         changes = {"train.seed": seed, "train.stop_at": fraction if fraction < 1 else None}
         return self._build_spec(changes, test_roles)
@@ -220,7 +220,7 @@ class Replay:
 
 
 def list_future_specs(study: Study, current: SweepManifest, is_most: bool) -> list[RunSpec]:
-    """Stand-ins that cost as much as the rounds after `current`, at the least or at the most."""
+    """Return specs that cost as much as the rounds after `current`, at least or at most."""
     specs = []
     for configuration in current.configurations:
         candidate = study.candidates.get(configuration.name)

@@ -64,7 +64,7 @@ def parse_space(tree: dict[str, Any], origin: str) -> Space:
 
 
 def sample_trials(space: Space, count: int) -> list[Settings]:
-    """Distinct points of a scrambled Sobol sequence, so that a larger `count` only adds trials."""
+    """Return distinct points of a scrambled Sobol sequence, so a larger `count` only adds some."""
     from scipy.stats import qmc  # slow to import
 
     def get_value(key: str, quantile: float) -> Any:
@@ -79,7 +79,7 @@ def sample_trials(space: Space, count: int) -> list[Settings]:
 
 
 def plan_rungs(trial_count: int) -> list[Rung]:
-    """Each rung keeps the best third of the trials and trains them three times as far."""
+    """Return the rungs, each of which trains the best third of the trials three times as far."""
     counts = []
     while trial_count > 1:
         counts.append(trial_count)
@@ -95,7 +95,7 @@ def plan_rungs(trial_count: int) -> list[Rung]:
 
 
 def count_full_runs(rungs: Sequence[Rung]) -> float:
-    """The cost of `rungs`, given that each continues from the checkpoints of the previous one."""
+    """Return the cost of `rungs` in full runs, given that each continues the previous one."""
     pairs = itertools.pairwise([Rung(0, 0), *rungs])
     return sum(rung.trial_count * (rung.fraction - previous.fraction) for previous, rung in pairs)
 

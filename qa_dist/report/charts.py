@@ -97,7 +97,7 @@ def draw_tuning(entries: list[Entry]) -> Figure | None:
 
 
 def _create_interval_axes(labels: list[str], x_label: str) -> Axes:
-    """Each label is above its interval, since names are as wide as the figure."""
+    """Create axes with each label above its interval, since names are as wide as the figure."""
     line_count = max(label.count("\n") + 1 for label in labels)
     row_inches = 0.2 + _LINE_INCHES * line_count
     axes = Figure((COLUMN_INCHES, 0.5 + row_inches * len(labels))).subplots()
@@ -135,7 +135,7 @@ def _create_axes(
 
 
 def _iterate_styles(indices: list[int]) -> Iterator[tuple[int, dict]]:
-    """In the order of drawing, so that the best is on top."""
+    """Yield each index and its style in the order of drawing, so that the best is on top."""
     return ((index, _get_style(index)) for index in reversed(indices))
 
 

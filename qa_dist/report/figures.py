@@ -50,7 +50,7 @@ def use_figure_style() -> Iterator[None]:
 def draw_figures(
     leaderboard: Leaderboard, entries: list[Entry], curves: list[Curves]
 ) -> dict[str, Figure]:
-    """Those that have data, by name, for the entries of one dev set."""
+    """Draw the figures that have data for the entries of one dev set, and return them by name."""
     names = {entry.name for entry in entries}
     claims = [row for row in leaderboard.claims_table.rows if row["better"] in names]
     figures = {
@@ -64,7 +64,7 @@ def draw_figures(
 
 
 def write_figures(leaderboard: Leaderboard, directory: Path) -> list[Path]:
-    """With several dev sets, the names begin with the set's number in the report."""
+    """Write each figure as PDF and SVG. With several dev sets, a name has the set's number."""
     groups = leaderboard.group_by_dev_set()
     files = {}
     with use_figure_style():
@@ -83,7 +83,7 @@ def write_figures(leaderboard: Leaderboard, directory: Path) -> list[Path]:
 
 
 def render_inline_svg(figure: Figure) -> Markup:
-    """Each series has a `data-series` attribute, since ids would repeat between figures."""
+    """Return SVG markup whose series have `data-series`, since ids would repeat in a page."""
     buffer = io.StringIO()
     figure.savefig(buffer, format="svg", metadata=_NO_SVG_METADATA)
     svg = re.sub(r'<g id="series-(\d+)"', r'<g data-series="\1"', buffer.getvalue())

@@ -83,7 +83,7 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
 
 
 def _build_heat_maps(entries: list[Entry], effects: list[Row]) -> list[dict[str, Any]]:
-    """For each grid, mean F1 over its two axes that matter most, from the effects' own rows."""
+    """Return each grid's mean F1 over the two axes that explain the most variation."""
     shares: dict[str, dict[str, float]] = defaultdict(dict)
     for effect in effects:
         shares[effect["grid"]][effect["axis"]] = effect["share_of_variation"] or 0

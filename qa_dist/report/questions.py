@@ -33,7 +33,7 @@ class QuestionScores:
         )
 
     def compute_breakdowns(self) -> dict[str, list[dict[str, Any]]]:
-        """For each way of grouping questions: each group's size, and each configuration's F1."""
+        """Return each group's size and each configuration's F1, for each grouping of questions."""
         matches = (_QUESTION_WORD.search(question) for _, question, _ in self.records)
         question_words = np.array([match[1].lower() if match else "other" for match in matches])
         answer_lengths = np.array(
@@ -62,7 +62,7 @@ class QuestionScores:
         }
 
     def find_disagreements(self) -> dict[str, Any]:
-        """The questions on which the first seeds' scores differ most, with every answer."""
+        """Return the questions on which the first seeds' scores differ most, with every answer."""
         evaluations = [entry.dev.evaluations[0] for entry in self.entries]
         f1 = np.stack([each.read_question_array("f1") for each in evaluations], axis=1)
         spans = np.stack([each.read_question_array("spans") for each in evaluations], axis=1)

@@ -37,7 +37,7 @@ class Curves:
         )
 
     def list_rows(self) -> list[list[float | None]]:
-        """The epoch, then the mean of each curve."""
+        """Return a row for each evaluation: the epoch, then the mean of each curve."""
         rows: list[list[float | None]] = []
         for epoch in sorted(self._lines_by_epoch):
             columns = (self._get_values(epoch, key) for key in CURVE_TITLES)
@@ -52,7 +52,7 @@ class Curves:
 
 
 def compute_tuning_progress(entry: Entry) -> list[tuple[float, float]]:
-    """After each run of tuning, rung by rung: the budget spent, in full runs, and the best F1."""
+    """Return the budget spent, in full runs, and the best F1 after each run of tuning."""
     progress, budget, best_f1 = [], 0.0, 0.0
     reached_fractions: dict[int | None, float] = defaultdict(float)
     for run in sorted(entry.trial_runs, key=lambda run: run.fraction):

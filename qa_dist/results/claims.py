@@ -43,7 +43,7 @@ def _judge_claim(claim: Claim, claim_count: int, rankings: list[Ranking]) -> Row
 
 
 def narrow_family(family: Family, planned_count: int) -> Family:
-    """For comparisons that were chosen in advance."""
+    """Return the family with the correction for comparisons that were chosen in advance."""
     return replace(family, difference_count=planned_count, equivalence_count=planned_count)
 
 

@@ -22,7 +22,7 @@ Column = Callable[[Any], Any]  # from an Entry or a Run to a cell
 
 
 def build_leaderboard_table(entries: list[Entry], set_name: str) -> Table:
-    """The columns without a set's name describe `set_name`."""
+    """Build the leaderboard, whose columns without a set's name describe `set_name`."""
     configurations = [entry.configuration for entry in entries]
     read_standing = partial(_read_standing, set_name)
     columns: dict[str, Column] = {
@@ -113,7 +113,7 @@ def _build_set_columns(name: str) -> dict[str, Column]:
 
 
 def _build_table(columns: dict[str, Column], items: list[Any]) -> Table:
-    """A row has no key for an empty cell."""
+    """Build a table with a row for each item. A row has no key for an empty cell."""
     rows: list[Row] = []
     for item in items:
         values = {name: get_value(item) for name, get_value in columns.items()}
@@ -122,7 +122,7 @@ def _build_table(columns: dict[str, Column], items: list[Any]) -> Table:
 
 
 def _find_varying_keys(configurations: list[Configuration]) -> list[str]:
-    """With the tuned ones, even if every configuration chose the same value."""
+    """Return the settings that differ between configurations, and those that were tuned."""
     settings = [each.settings for each in configurations if each.settings]
     tuned_keys = {key for each in configurations for trial in each.trials for key in trial.values}
     return [
@@ -203,7 +203,7 @@ def _beats_abstaining(standing: Standing) -> bool | None:
 
 
 def _find_best_run(entry: Entry) -> str | None:
-    """By dev F1, on whichever set the table is ranked: only dev selects."""
+    """Return the run with the highest dev F1, on whichever set the table is ranked."""
     if not entry.results:
         return None
     scores = [result.f1 for result in entry.results]

@@ -19,7 +19,7 @@ def build_effects_table(rankings: list[Ranking]) -> Table:
 
 
 def get_level_sort_key(level: str) -> tuple[float, str]:
-    """Numbers in numeric order, then text."""
+    """Return a key that sorts numbers in numeric order, and text after them."""
     try:
         return float(level), ""
     except ValueError:
@@ -27,7 +27,7 @@ def get_level_sort_key(level: str) -> tuple[float, str]:
 
 
 def _compute_effects(ranking: Ranking) -> Iterator[Row]:
-    """The mean F1 at each level of each axis. Included grids are analysed separately."""
+    """Yield the mean F1 at each level of each axis, for each included grid separately."""
     configurations = [entry.configuration for entry in ranking.entries]
     score_indices = [ranking.indices[configuration.name] for configuration in configurations]
     scores = ranking.family.scores
@@ -67,7 +67,7 @@ def _compute_effects(ranking: Ranking) -> Iterator[Row]:
 
 
 def _compute_variation_share(groups: list[np.ndarray]) -> float | None:
-    """Eta squared: the sum of squares between the groups, over the total."""
+    """Return eta squared: the sum of squares between the groups, over the total."""
     all_scores = np.concatenate(groups)
     between = sum(len(group) * (group.mean() - all_scores.mean()) ** 2 for group in groups)
     total = len(all_scores) * all_scores.var()

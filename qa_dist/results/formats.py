@@ -47,7 +47,7 @@ class _Section:
     rows: list[Row]
 
     def format_cells(self) -> list[list[str]]:
-        """With the header first."""
+        """Return the header's cells, and then each row's."""
         body = [[_format_cell(row, column) for column in self.columns] for row in self.rows]
         return [list(map(_format_title, self.columns)), *body]
 
@@ -160,7 +160,7 @@ def _format_markdown(section: _Section) -> str:
 
 
 def _format_latex(section: _Section) -> str:
-    """For the booktabs package. The highest ranked score of each column is bold."""
+    """Format a table for the booktabs package, with each column's best ranked score in bold."""
 
     def escape_text(text: str) -> str:
         return " ".join(text.split()).translate(str.maketrans(_LATEX_ESCAPES))

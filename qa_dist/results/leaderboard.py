@@ -60,7 +60,7 @@ class Leaderboard:
         return self.rankings[set_name]
 
     def build_table(self, set_name: str) -> Table:
-        """Ranked and judged on this set."""
+        """Build the leaderboard as it is ranked and judged on this set."""
         self.get_rankings(set_name)
         entries = [entry for group in group_entries(self.entries, set_name) for entry in group]
         return build_leaderboard_table(entries, set_name)
@@ -77,7 +77,7 @@ def build_leaderboard(sweep: SweepDirectory) -> Leaderboard:
 
 
 def refresh_leaderboard(sweep: SweepDirectory) -> Leaderboard:
-    """It reads and writes under one lock, so that two runs that end together both appear."""
+    """Rebuild and write the tables under one lock, so that runs that end together all appear."""
     with sweep.hold_lock("leaderboard"):
         leaderboard = build_leaderboard(sweep)
         leaderboard.table.write(sweep / "leaderboard.csv")
@@ -97,7 +97,7 @@ def refresh_leaderboard(sweep: SweepDirectory) -> Leaderboard:
 
 
 def open_leaderboard(sweep: SweepDirectory) -> Leaderboard:
-    """Refreshed, unless the sweep is another user's or is archived."""
+    """Return the leaderboard, and refresh the tables unless the sweep is read-only."""
     if os.access(sweep.path, os.W_OK):
         return refresh_leaderboard(sweep)
     return build_leaderboard(sweep)

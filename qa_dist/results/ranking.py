@@ -126,7 +126,7 @@ def build_entries(sweep: SweepDirectory, manifest: SweepManifest, runs: list[Run
 
 
 def group_entries(entries: list[Entry], set_name: str) -> list[list[Entry]]:
-    """Those that have this set, grouped where their scores are comparable, and best first."""
+    """Group the entries that have this set where their scores are comparable, best first."""
     groups = defaultdict(list)
     for entry in entries:
         if scored_set := entry.configuration.scored_sets.get(set_name):
@@ -138,7 +138,7 @@ def group_entries(entries: list[Entry], set_name: str) -> list[list[Entry]]:
 
 
 def rank_entries(entries: list[Entry], set_name: str, margin: float) -> list[Ranking]:
-    """It also fills in their standings on this set."""
+    """Rank each group of complete entries on this set, and fill in their ranks and verdicts."""
     rankings = []
     for group in group_entries(entries, set_name):
         if complete := [entry for entry in group if entry.standings[set_name].is_complete]:

@@ -74,7 +74,7 @@ def _describe_claim(leaderboard: Leaderboard, row: Row) -> str:
 
 
 def describe_ranking(rows: list[Row], margin: float, is_provisional: bool) -> list[str]:
-    """`rows` are those of one data set, best first."""
+    """Describe the verdicts of `rows`, which are those of one data set, best first."""
     if not (ranked := [row for row in rows if "rank" in row]):
         return ["No configuration has finished all its runs yet."]
     best = ranked[0]
@@ -99,7 +99,7 @@ def describe_ranking(rows: list[Row], margin: float, is_provisional: bool) -> li
 
 
 def list_caveats(leaderboard: Leaderboard) -> list[str]:
-    """The limitations to display with the table."""
+    """Return the limitations to display with the table."""
     caveats, rows = [], leaderboard.table.rows
     if leaderboard.is_provisional:
         caveats.append("The sweep is not finished, so ranks and verdicts are provisional.")

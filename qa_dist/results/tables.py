@@ -32,7 +32,7 @@ class Table:
         return buffer.getvalue()
 
     def write(self, path: Path) -> None:
-        """An unchanged file is not rewritten, so its mtime is when the results last changed."""
+        """Write the file if it has changed, so that its mtime is when the results last did."""
         content = self.format_csv().encode(errors="backslashreplace")
         if not content.isascii():
             content = codecs.BOM_UTF8 + content  # or Excel assumes a legacy code page

@@ -80,12 +80,12 @@ class Evaluation:
             return table
 
     def read_question_array(self, name: str) -> np.ndarray:
-        """`f1` or `spans`, for each question."""
+        """Return `f1`, `spans` or `probability` for each question."""
         with _name_corrupt_file(self.directory / QUESTION_SCORES) as path, np.load(path) as arrays:
             return arrays[name]
 
     def read_probabilities(self) -> np.ndarray | float:
-        """NaN for outside predictions, and for runs of format 1."""
+        """Return each answer's probability, or NaN for outside predictions and format 1."""
         try:
             return self.read_question_array("probability")
         except KeyError:

@@ -52,7 +52,7 @@ class Identity(Record):
 def compute_identity(
     config: Config, data: PreparedData, varied_keys: Iterable[str] = ()
 ) -> Identity:
-    """`varied_keys` are a grid's axes: two runs that differ in one are compared on purpose."""
+    """Hash what decides a run's result, and `varied_keys`, which a grid compares on purpose."""
     inputs = get_run_id_settings(config, varied_keys)
     for key in find_inert_keys(config, inputs):
         inputs.pop(key, None)
@@ -74,7 +74,7 @@ def is_result_key(key: str) -> bool:
 
 
 def get_run_id_settings(config: Config, varied_keys: Iterable[str] = ()) -> Settings:
-    """Options that are off are left out, so that a new option changes no run's id."""
+    """Return the settings of a run's id, without those that are off, so new ones change no id."""
     settings = config.to_settings()
     keys = {key for key in settings if is_result_key(key)}
     keys = {key for key in keys.union(varied_keys) if not is_file_key(key)}
@@ -89,7 +89,7 @@ def get_run_id_settings(config: Config, varied_keys: Iterable[str] = ()) -> Sett
 
 
 def find_inert_keys(config: Config, keys: Iterable[str]) -> list[str]:
-    """Settings that no part of this model reads."""
+    """Return the settings that no part of this model reads."""
     model = config.model
     if list_plugins(model):  # a plug-in may read any
         return []

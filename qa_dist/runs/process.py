@@ -32,7 +32,7 @@ def read_requested_threads() -> int | None:
 
 
 def count_threads() -> int:
-    """This rank's share of the cores. OMP_NUM_THREADS overrides it, unless a launcher set 1."""
+    """Return this rank's share of the cores, or OMP_NUM_THREADS unless a launcher set it to 1."""
     requested_threads = read_requested_threads()
     has_launcher = "TORCHELASTIC_RUN_ID" in os.environ or _get_accelerate_arguments() is not None
     if requested_threads and not (requested_threads == 1 and has_launcher):
@@ -41,7 +41,7 @@ def count_threads() -> int:
 
 
 def count_runs_on_gpu() -> int:
-    """How many runs share this one's GPU now, as its supervisor has recorded."""
+    """Return how many runs share this one's GPU now, as its supervisor has recorded."""
     try:
         return max(1, int(Path(os.environ[GPU_LOAD_VARIABLE]).read_text()))
     except (KeyError, FileNotFoundError):  # it has no supervisor
@@ -66,7 +66,7 @@ def find_free_port() -> int:
 
 
 def read_launcher_settings() -> Settings:
-    """The settings given to `accelerate launch` through its options or config file."""
+    """Return the settings given to `accelerate launch` through its options or config file."""
     settings = {}
     if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
         settings["train.precision"] = precision
@@ -103,7 +103,7 @@ def _read_deepspeed_config(path: Path) -> Settings:
 
 
 def check_world_size(expected_world_size: int) -> None:
-    """Launchers can silently start one process, or several that share no process group."""
+    """Raise InputError if a launcher has silently started fewer ranks than were requested."""
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--num_processes", "--num-processes", type=int)

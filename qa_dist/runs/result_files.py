@@ -67,5 +67,5 @@ def repair_evaluations(run: RunDirectory, data: PreparedData) -> None:
 
 
 def _list_contents(request: EvaluationRequest) -> dict[str, tuple[str, str]]:
-    """Without the paths, which differ once a sweep has moved."""
+    """Return what identifies each set, without the paths, which differ once a sweep has moved."""
     return {name: (file.content, file.comparison_key) for name, file in request.sets.items()}

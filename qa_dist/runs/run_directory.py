@@ -43,12 +43,12 @@ class RunDirectory:
 
     @property
     def lock_file(self) -> Path:
-        """Held by the one process that may train here."""
+        """Return the lock of the one process that may train here."""
         return self / ".lock"
 
     @property
     def divergence_marker(self) -> Path:
-        """Unlike other failures, divergence is a property of the settings, which tuning needs."""
+        """Return the file that marks divergence, which unlike other failures is due to settings."""
         return self / "diverged"
 
     @property
@@ -80,7 +80,9 @@ class RunDirectory:
     def create(
         self, spec: RunSpec, predecessors: Sequence[str] = (), copies: Mapping[str, list[str]] = {}
     ) -> None:
-        """`predecessors` names sibling directories from whose checkpoints it may continue.
+        """Write the run's config and manifest.
+
+        `predecessors` names sibling directories from whose checkpoints it may continue.
 
         `copies` has the paths, by role, that config.yaml gives in place of the data's own.
         """
@@ -107,14 +109,14 @@ class RunDirectory:
         return RunSpec(self.read_config(), manifest.data, manifest)
 
     def read_result(self) -> RunResult | None:
-        """None for a corrupt file too: the run then resumes at its end, and rewrites it."""
+        """Return None also for a corrupt file, so that the run resumes and rewrites it."""
         return RunResult.read_if_valid(self / "result.json")
 
     def write_result(self, result: RunResult) -> None:
         result.write(self / "result.json")
 
     def remove_result(self) -> None:
-        """Further training changes the kept weights, so their evaluations go too."""
+        """Remove the result and the evaluations, since further training changes the kept weights."""
         remove_atomically(self / "evaluations")
         for name in ("test-predictions.json", "result.json"):
             (self / name).unlink(missing_ok=True)
@@ -130,7 +132,7 @@ class RunDirectory:
         return EvaluationRequest.read_if_valid(self / "evaluations.json") or EvaluationRequest()
 
     def list_pending_sets(self) -> dict[str, EncodedFile]:
-        """The requested test sets that are not answered yet, by name."""
+        """Return the requested test sets that are not answered yet, by name."""
         sets = self.read_evaluation_request().sets.items()
         return {name: file for name, file in sets if not self.has_evaluation(file.comparison_key)}
 
@@ -164,7 +166,7 @@ class RunDirectory:
         return self / "checkpoints" / f"step-{step:09d}"
 
     def list_checkpoints(self) -> list[Path]:
-        """Newest first."""
+        """Return the checkpoint directories, newest first."""
         return sorted((self / "checkpoints").glob("step-*"), reverse=True)
 
     def get_saved_step(self) -> int:

@@ -56,7 +56,7 @@ class StopRequest:
 
     @property
     def signal(self) -> int:
-        """The signal received, or 0. Being orphaned counts as SIGTERM."""
+        """Return the signal received, or 0. Being orphaned counts as SIGTERM."""
         self.poll_count += 1
         is_orphaned = self._parent_pid is not None and os.getppid() != self._parent_pid
         return int(signal.SIGTERM) if is_orphaned else self._signal

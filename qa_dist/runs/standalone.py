@@ -35,7 +35,7 @@ def merge_launcher_settings(settings: Settings, log: Callable[[str], None]) -> C
 def locate_run(
     config: Config, data: PreparedData, site: Site, preset_name: str, output_directory: Path | None
 ) -> tuple[RunDirectory, RunSpec]:
-    """Without `output_directory`, the run is under ./runs, and named by its preset and id."""
+    """Return the run's directory and spec. By default it is ./runs/PRESET-ID."""
     config = resolve_warmup(config, data)
     paths = [output_directory] if output_directory else Path("runs").glob("*")
     stored = [manifest for path in paths if (manifest := RunDirectory(path).read_manifest())]
@@ -46,7 +46,7 @@ def locate_run(
 
 
 def validate_output_directory(run: RunDirectory, spec: RunSpec) -> None:
-    """Raises InputError if training `spec` there would overwrite something else."""
+    """Raise InputError if training `spec` there would overwrite something else."""
     stored = run.read_manifest()
     if stored is None:
         _check_no_outputs(run)
@@ -61,7 +61,7 @@ def validate_output_directory(run: RunDirectory, spec: RunSpec) -> None:
 
 
 def claim_output_directory(run: RunDirectory, spec: RunSpec) -> None:
-    """The caller holds the run's lock."""
+    """Make the directory that of `spec`. The caller holds the run's lock."""
     validate_output_directory(run, spec)
     stored = run.read_manifest()
     if stored is None or stored.id != spec.identity.id:

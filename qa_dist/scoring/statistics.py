@@ -39,7 +39,7 @@ class Estimate:
         return low - distance, high + distance
 
     def get_critical_distance(self, tail_probability: float) -> float:
-        """The error that is exceeded in one direction with this probability."""
+        """Return the error that is exceeded in one direction with this probability."""
         quantile = -float(special.stdtrit(self.degrees_of_freedom, tail_probability))
         return self.standard_error * quantile
 
@@ -96,13 +96,17 @@ class PairedScores:
         )
 
     def get_seed_counts(self, indices: Sequence[int]) -> list[int]:
-        """Of those that are not fixed."""
+        """Return the seed counts of those configurations that are not fixed."""
         return [int(self.seed_counts[index]) for index in indices if not self.is_fixed[index]]
 
     def estimate_weighted_sum(
         self, weight_by_index: dict[int, float], min_seed_count: int = 0
     ) -> Estimate:
-        """With `min_seed_count`, as it would be if further seeds changed no mean or variance."""
+        """Estimate a weighted sum of the configurations' means.
+
+        With `min_seed_count`, it is what further seeds would give if they changed no mean or
+        variance.
+        """
         indices, weights = np.array(list(weight_by_index)), np.array(list(weight_by_index.values()))
         passage_count = self._mean_passage_residuals.shape[1]
         residuals = weights @ self._mean_passage_residuals[indices]
@@ -167,7 +171,7 @@ class PairedScores:
 def _pool_seed_variances(
     variances: np.ndarray, degrees: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """A few seeds estimate a variance poorly, so the typical variance is used as a floor.
+    """Floor each seed variance at the typical one, since a few seeds estimate it poorly.
 
     Returns the floored variances, the degrees of freedom of each outlier (zero for the others),
     and the pooled degrees of freedom of the others.

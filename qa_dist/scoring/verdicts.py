@@ -47,7 +47,7 @@ class Family:
     def of_leaderboard(
         cls, scores: PairedScores, seed_stages: Sequence[Sequence[int]], margin: float
     ) -> "Family":
-        """The data selects the best, so any pair could have given a difference."""
+        """Return the family of all pairs, since the data selects the best."""
         count = max(len(scores.means), 2)
         return cls(scores, seed_stages, margin, count * (count - 1) // 2, count - 1)
 
@@ -60,7 +60,7 @@ class Family:
         return Comparison(first, second, difference, p_value, self._judge(difference, share))
 
     def count_missing_seeds(self, comparison: Comparison) -> float | None:
-        """How many more would settle it, if the difference stays. Infinite if none would."""
+        """Return how many more seeds would settle it if the difference stays, possibly infinity."""
         if comparison.verdict != "undecided":
             return None
         pair = comparison.first, comparison.second
@@ -75,7 +75,7 @@ class Family:
         return math.inf
 
     def estimate_settling_probability(self, comparison: Comparison) -> float:
-        """The predictive power: the chance of a verdict once both have all their seeds."""
+        """Return the predictive power: the chance of a verdict once both have all their seeds."""
         pair, now = (comparison.first, comparison.second), comparison.difference
         count = max(max(self.seed_stages[index], default=0) for index in pair)
         final = self.scores.estimate_difference(*pair, min_seed_count=count)
@@ -98,7 +98,7 @@ class Family:
         return "equivalent" if -lower < low and high < lower else "undecided"
 
     def _get_thresholds(self, difference: Estimate, error_share: float) -> tuple[float, float]:
-        """Under the first, two one-sided tests show equivalence; over the second, it differs."""
+        """Return the difference under which it is equivalent, and that over which it differs."""
         level = SIGNIFICANCE_LEVEL * error_share
         return (
             self.margin - difference.get_critical_distance(level / self.equivalence_count),
@@ -106,7 +106,7 @@ class Family:
         )
 
     def _get_error_share(self, first: int, second: int, min_seed_count: int = 0) -> float:
-        """Alpha spending: the shares of all stages add up to one."""
+        """Return this stage's share of the significance level. All stages' shares add up to one."""
         shares = [1.0]
         for index in (first, second):
             if len(stages := self.seed_stages[index]) > 1:

@@ -168,7 +168,7 @@ def get_abort_file(sweep: SweepDirectory, submission: JobSubmission) -> Path:
 
 
 def read_attempts(run: RunDirectory, token: str) -> list[Attempt]:
-    """Oldest first, with one view of each.
+    """Return one node's view of each attempt, oldest first.
 
     The most severe view counts, and of those the earliest, because one rank's death makes the
     others fail too.
@@ -185,7 +185,7 @@ def _get_attempt_key(attempt: Attempt) -> tuple[int, int]:
 
 
 def count_failures(attempts: list[Attempt], inherited_count: int = 0) -> int:
-    """Since the last attempt that reached a new checkpoint."""
+    """Count the failures since the last attempt that reached a new checkpoint."""
     failure_count = inherited_count
     for attempt in attempts:
         if attempt.progressed:
@@ -199,7 +199,7 @@ def count_failures(attempts: list[Attempt], inherited_count: int = 0) -> int:
 def find_failure_cause(
     attempts: list[Attempt], retries: int, inherited_count: int = 0
 ) -> str | None:
-    """Why the run is not retried, if it is not."""
+    """Return why the run is not retried, or None if it is."""
     for attempt in attempts:
         if attempt.outcome == "failed":
             return attempt.cause
@@ -211,7 +211,7 @@ def find_failure_cause(
 def should_schedule_run(
     sweep: SweepDirectory, submission: JobSubmission, run: RunDirectory
 ) -> bool:
-    """Whether this submission should still train this run."""
+    """Return whether this submission should still train this run."""
     assignment = read_assignment(run)
     return (
         not run.is_finished

@@ -18,7 +18,7 @@ def escape_controls(name: str) -> str:
 
 
 def matches_pattern(pattern: str, name: str) -> bool:
-    """A pattern that ends in a value matches whole values, so `seed=1` is not `seed=10`."""
+    """Match a glob or a part of `name`. A final value must be whole: `seed=1` is not `seed=10`."""
     if "*" in pattern or "?" in pattern:
         return fnmatch.fnmatch(name, pattern)
     ends_in_value = re.search(r"=\S+$|\d$", pattern)
@@ -26,7 +26,7 @@ def matches_pattern(pattern: str, name: str) -> bool:
 
 
 def find_name(pattern: str, names: Collection[str]) -> str:
-    """The name that equals `pattern`, or else the only one that matches it."""
+    """Return the name that equals `pattern`, or else the only one that matches it."""
     matches = (
         [pattern]
         if pattern in names

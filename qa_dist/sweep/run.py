@@ -125,7 +125,7 @@ def read_runs(
 
 
 def list_manifest_runs(sweep: SweepDirectory, manifest: SweepManifest) -> list[Run]:
-    """Of every trial and seed, without their states: it reads neither files nor the queue."""
+    """Return the run of every trial and seed, without reading their states."""
     runs = []
     for configuration in manifest.configurations:
         for index, trial in enumerate(configuration.trials):

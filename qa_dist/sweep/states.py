@@ -22,7 +22,7 @@ class RunFacts:
 
 
 def classify_run_state(facts: RunFacts) -> tuple[State, str]:
-    """The state, and its cause."""
+    """Return the run's state and its cause."""
     job, last_outcome = facts.job, facts.last_outcome
     if facts.is_finished:
         return "done", ""

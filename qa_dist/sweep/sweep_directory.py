@@ -79,7 +79,7 @@ class SweepDirectory:
         return RunDirectory(self.path / "runs" / name)
 
     def list_run_directories(self) -> list[RunDirectory]:
-        """Including those of earlier grids."""
+        """Return every stored run, including those of earlier grids."""
         return [RunDirectory(path) for path in sorted((self / "runs").glob("[!.]*"))]
 
     def get_predictions_directory(self, name: str) -> Path:

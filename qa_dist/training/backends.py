@@ -64,7 +64,7 @@ class Backend:
         return DataParallelStep(spec, self.device, self.precision, self.rank, self.world_size)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size

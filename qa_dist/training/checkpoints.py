@@ -70,7 +70,7 @@ class Checkpointer:
             remove_atomically(checkpoint)
 
     def _find_resume_checkpoint(self, log: Callable[[str], None]) -> Path | None:
-        """The run's newest valid checkpoint, or else the latest usable one of a predecessor."""
+        """Return the newest valid checkpoint, or else the latest usable one of a predecessor."""
         own_checkpoints = self.run.list_checkpoints()
         for index, checkpoint in enumerate(own_checkpoints):
             if _is_checkpoint_valid(checkpoint):

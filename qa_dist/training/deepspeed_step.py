@@ -79,5 +79,5 @@ class DeepSpeedStep(Step):
 
 
 def count_shards(checkpoint_directory: Path) -> int:
-    """The ranks among which DeepSpeed split it. Zero for DDP's, which any number can load."""
+    """Count the ranks among which DeepSpeed split a checkpoint. It is zero for one of DDP."""
     return len(list((checkpoint_directory / "deepspeed").glob("*optim_states.pt")))

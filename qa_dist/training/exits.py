@@ -19,7 +19,7 @@ _ALLOCATION_ERRORS = ("CUDA error: out of memory", "[CUDA]: out of memory", "STA
 
 
 def run_and_exit(function: Callable[[], ExitStatus], is_supervised: bool = True) -> NoReturn:
-    """A supervisor reports the last line as the cause, and retries some exit statuses."""
+    """Call `function` and exit, with any failure's cause as the last line of the log."""
     try:
         status, cause = function(), None
     except InputError as error:

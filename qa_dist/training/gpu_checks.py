@@ -43,7 +43,7 @@ def check_kernel(kind: str, precision: str, batch_size: int, device: torch.devic
 def measure_kernel(
     kind: str, precision: str, batch_size: int, device: torch.device
 ) -> tuple[float, float]:
-    """The fused recurrence against cuDNN, forward and backward: its error, and its speedup."""
+    """Return the fused recurrence's error and speedup against cuDNN, forward and backward."""
     configure_gpu()
     torch.cuda.set_device(device)
     torch.manual_seed(0)
@@ -74,7 +74,7 @@ def check_capture(
     precision: str,
     device: torch.device,
 ) -> Verdict:
-    """The run's own first steps, captured and not. The weights must be equal bit for bit."""
+    """Take the run's first steps captured and not, and require weights with equal bits."""
     configure_gpu(is_pretrained=bool(spec.config.model.pretrained))
     torch.cuda.set_device(device)
 
@@ -94,7 +94,7 @@ def check_capture(
 
 
 def _measure_seconds(work: Callable[[], object]) -> float:
-    """The minimum of several calls, since the first ones compile and capture."""
+    """Return the shortest of several calls, since the first ones compile and capture."""
     durations = []
     for _ in range(4):
         torch.cuda.synchronize()

@@ -33,7 +33,7 @@ _REQUESTED = Verdict(matches=True, is_faster=True, detail="set in the config")
 
 
 def probe_gpu(spec: RunSpec) -> Verdicts:
-    """A verdict on each path that the config leaves to `auto` or requests."""
+    """Return a result for each fast path that the config leaves to `auto` or requests."""
     config, train, verdicts = spec.config, spec.config.train, {}
     # A rank without a GPU of its own is refused later, by the backend.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -84,7 +84,7 @@ def probe_gpu(spec: RunSpec) -> Verdicts:
 
 
 def choose_path(verdicts: Verdicts, recorded: GpuPath, log: Callable[[str], None]) -> GpuPath:
-    """A resumed run keeps its `recorded` kernels, which round differently from cuDNN."""
+    """Choose the fast paths. A resumed run keeps its `recorded` kernels, for their rounding."""
     path = {}
     for name, verdict in verdicts.items():
         is_preferred, detail = verdict.is_faster, verdict.detail

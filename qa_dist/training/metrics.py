@@ -23,7 +23,7 @@ class MetricsRecorder:
         self._unlogged_example_count += example_count
 
     def record_loss(self) -> None:
-        """The mean since the last call."""
+        """Record the mean loss since the last call."""
         state, now = self.state, time.monotonic()
         self._record_line(
             loss=state.unlogged_loss / state.unlogged_steps,
@@ -47,7 +47,7 @@ class MetricsRecorder:
         self._logged_at += seconds  # throughput counts training alone
 
     def record_elapsed_time(self) -> None:
-        """Runs that share a GPU are each charged an equal part of its time."""
+        """Add the time since the last call. Runs that share a GPU each pay an equal part."""
         elapsed = time.monotonic() - self._timed_until
         self._timed_until += elapsed
         self.state.seconds += elapsed

@@ -46,7 +46,7 @@ class FlatOptimizer:
         self.step_count = weights.new_zeros(())
 
     def update(self, gradient: Tensor, lr: Tensor, overflow: Tensor) -> None:
-        """With `overflow` 1, `gradient` must be zero, and nothing changes."""
+        """Apply `gradient`. With `overflow` 1, it must be zero, and nothing changes."""
         raise NotImplementedError
 
 
@@ -91,5 +91,5 @@ OPTIMIZERS = {"adadelta": Adadelta, "adam": Adam, "adamw": Adam}  # the step app
 
 
 def is_decayed(parameter: Tensor) -> bool:
-    """Weight decay leaves out biases and the scales of normalisation layers."""
+    """Return whether weight decay applies, which it does not to biases and normalization scales."""
     return parameter.ndim > 1

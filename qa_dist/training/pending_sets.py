@@ -13,7 +13,7 @@ from qa_dist.training.trackers import Trackers
 
 
 def evaluate_pending_sets(run: RunDirectory, backend: Backend, stop: StopRequest) -> None:
-    """Called on all ranks. It repeats, since a launcher may request more sets meanwhile."""
+    """Score the pending test sets on all ranks, until a launcher has requested no more."""
     metrics: dict[str, float] = {}
     while pending := backend.gather(run.list_pending_sets())[0]:
         model, network, _ = load_model(run.path)

@@ -30,7 +30,7 @@ Check = Callable[[], Verdict]  # picklable
 
 
 def get_verdict(check: Check, cache_file: Path) -> Verdict:
-    """Concurrent callers wait for the first, so that they all get the same verdict."""
+    """Return the cached result, or run the check. Concurrent callers all get the first one's."""
     if verdict := _read_verdict(cache_file):
         return verdict
     with hold_lock(cache_file.with_suffix(".lock")):

@@ -39,7 +39,7 @@ class ModelSelector:
         self.train_evaluator = Evaluator(predictor, backend, data["train"].scoring, sample)
 
     def evaluate(self, stop: StopRequest) -> tuple[ScoredAnswers, Scores, Scores]:
-        """The dev answers, their scores, and the scores on the training sample."""
+        """Return the dev answers, their scores, and the scores on the training sample."""
         state, step = self.state, self.step
         if not step.config.ema:
             step.averaged.load_state_dict(step.network.state_dict())
@@ -70,7 +70,7 @@ class ModelSelector:
         return ScoredAnswers(self.dev_evaluator.key, self.state.best_outcomes.numpy().view(OUTCOME))
 
     def evaluate_test_set(self, stop: StopRequest) -> ScoredAnswers | None:
-        """With the best weights, which replace the averaged ones."""
+        """Answer `data.test` with the best weights, which replace the averaged ones."""
         if "test" not in self.data:
             return None
         self.step.averaged.load_state_dict(self.state.best_weights)

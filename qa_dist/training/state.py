@@ -50,5 +50,5 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 
 def copy_weights_to_host(network: nn.Module) -> dict[str, Tensor]:
-    """Separate copies: the parameters are views of one tensor."""
+    """Return a separate copy of each tensor, since the parameters are views of one."""
     return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}

@@ -64,13 +64,13 @@ class Step:
         return len(examples)
 
     def read_loss_sum(self) -> float:
-        """This rank's share of the losses since the last call. It waits for the device."""
+        """Wait for the device, and return this rank's share of the losses since the last call."""
         loss_sum = self._loss_sum.item()
         self._loss_sum.zero_()
         return loss_sum
 
     def save(self, checkpoint_directory: Path) -> None:
-        """Called on all ranks."""
+        """Write the weights and the optimizer's state. It is called on all ranks."""
         raise NotImplementedError
 
     def load(self, checkpoint_directory: Path) -> None:
@@ -80,7 +80,7 @@ class Step:
         raise NotImplementedError
 
     def _split_batch(self, examples: Indices) -> list[Arrays]:
-        """This rank's micro-batches. An empty one is replaced by an example of weight zero."""
+        """Return this rank's micro-batches. An empty one becomes an example of weight zero."""
         few_shapes = self.device.type == "cuda"
         micro_batches: list[Arrays] = []
         own_examples = examples[self.rank :: self.world_size]
@@ -181,7 +181,7 @@ class DataParallelStep(Step):
                 view.copy_(stored[name])
 
     def _get_optimizer_state_views(self) -> dict[int, Tensors]:
-        """The flat state as torch.optim stores it: by the index of the network's parameter."""
+        """Return the flat state as torch.optim stores it: by the index of each parameter."""
         views, offset = {}, 0
         for index, parameter in enumerate(self.network.parameters()):
             if parameter.requires_grad:

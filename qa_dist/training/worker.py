@@ -58,7 +58,10 @@ def train_run(
     stop: StopRequest,
     prepare_directory: Callable[[], None] | None = None,
 ) -> ExitStatus:
-    """A direct run has `prepare_directory`, which rank 0 calls once it holds the run's lock."""
+    """Train a run and answer its test sets, as one rank.
+
+    A direct run has `prepare_directory`, which rank 0 calls once it holds the run's lock.
+    """
     backend, verdicts = start_backend(spec)
     with ExitStack() as locks:
         if backend.rank == 0:

@@ -22,7 +22,7 @@ class CurrentJob:
     can_requeue: bool
 
     def try_requeue(self) -> bool:
-        """Returns False if the site does not allow it."""
+        """Requeue the job, and return False if the site does not allow that."""
         if not (self.is_running and self.can_requeue):
             return False
         try:
@@ -48,7 +48,7 @@ def read_current_job() -> CurrentJob:
 
 
 def find_head_address() -> str:
-    """Of the job's first node. Its NodeName need not resolve; its NodeAddr does."""
+    """Return the NodeAddr of the job's first node, whose NodeName need not resolve."""
     nodes = run_slurm_command("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"])
     return _show_entity("node", nodes.split()[0])["NodeAddr"]
 

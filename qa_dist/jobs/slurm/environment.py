@@ -20,7 +20,7 @@ _ALWAYS_OVERRIDDEN = ("array", "error", "job-name", "open-mode", "output", "sign
 
 
 def get_query_environment() -> dict[str, str]:
-    """Without the user's default filters, which would hide our jobs from squeue and scancel."""
+    """Return the environment without the user's filters, which would hide our jobs."""
     return {
         name: value
         for name, value in os.environ.items()

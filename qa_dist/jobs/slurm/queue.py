@@ -31,7 +31,7 @@ class QueuedJob:
 
 
 def run_slurm_command(*command: str, retries: int = 0) -> str:
-    """Returns its output. `retries` is for a busy controller, whose requests time out."""
+    """Run a SLURM client and return its output. `retries` is for a controller that times out."""
     if not shutil.which(command[0]):
         raise RunError(f"this sweep has SLURM jobs, but {command[0]} is not on PATH")
     process = subprocess.run(command, capture_output=True, text=True, env=get_query_environment())
@@ -48,13 +48,13 @@ def get_cluster_options(slurm_cluster: str | None) -> list[str]:
 
 
 def count_user_jobs(user: str, slurm_cluster: str | None) -> int:
-    """Pending or running, of any sweep or none, as a site's submit limit counts them."""
+    """Count the user's pending and running jobs of any kind, as a site's submit limit does."""
     options = "--noheader", "--all", "--array", "--format=%i|", f"--user={user}"
     return run_slurm_command("squeue", *options, *get_cluster_options(slurm_cluster)).count("|")
 
 
 def read_final_states(job_ids: list[str], slurm_cluster: str | None) -> dict[str, str]:
-    """By job id, from accounting. Empty where the site has none."""
+    """Return each job's final state from `sacct`, by job id, or none without accounting."""
     array_ids = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
     options = "--noheader", "--allocations", "--parsable2", "--format=JobID,State"
     try:
@@ -69,7 +69,7 @@ def read_final_states(job_ids: list[str], slurm_cluster: str | None) -> dict[str
 def read_queue(
     user: str, slurm_cluster: str | None = None, retries: int = 0
 ) -> dict[tuple[str, int], QueuedJob]:
-    """Our jobs, by token and array index. They are matched by name, because ids get reused."""
+    """Return our jobs by token and array index. They are found by name, since ids get reused."""
     listing = run_slurm_command(
         *("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%K|%T|%r|%j"),
         f"--user={user}",
@@ -88,7 +88,7 @@ def read_queue(
 
 
 def _parse_array_indices(text: str) -> list[int]:
-    """`N/A` for a plain job; a range such as `2-5,7%4` for elements cancelled while pending."""
+    """Parse `N/A` for a plain job, or a range such as `2-5,7%4` for an array's elements."""
     if not text[:1].isdigit():
         return [0]
     indices: list[int] = []

@@ -24,7 +24,7 @@ def check_sbatch_options(cluster: ClusterConfig) -> None:
 
 
 def count_runs_per_job(cluster: ClusterConfig) -> int:
-    """`auto` stays within the cores and memory that the config names."""
+    """Return a job's concurrent runs. `auto` stays within the configured cores and memory."""
     if cluster.runs_per_gpu != "auto":
         return cluster.runs_per_gpu
     if not cluster.packs_automatically or _sets_memory_option(cluster):
@@ -36,13 +36,13 @@ def count_runs_per_job(cluster: ClusterConfig) -> int:
 
 
 def get_slurm_cluster(cluster: ClusterConfig) -> str | None:
-    """The cluster that sbatch sends the job to, if it is not this host's own."""
+    """Return the cluster that sbatch sends the job to, if it is not this host's own."""
     variable = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
     return cluster.sbatch.get("clusters") or variable or None
 
 
 def get_resource_parameters(cluster: ClusterConfig, run_count: int) -> dict[str, Any]:
-    """submitit's parameters for a job that has `run_count` runs active at a time."""
+    """Return submitit's parameters for a job that has `run_count` runs active at a time."""
     process_count = cluster.ranks_per_node * run_count
     cpu_count = max(2, process_count)
     if cluster.cpus_per_task:
@@ -75,7 +75,7 @@ def get_resource_parameters(cluster: ClusterConfig, run_count: int) -> dict[str,
 
 
 def _get_sbatch_options(cluster: ClusterConfig) -> dict[str, str | bool]:
-    """True stands for an option without a value."""
+    """Return the user's further options, with True for one that has no value."""
     return {
         key.replace("_", "-"): True if value.lower() in ("", "true") else value
         for key, value in cluster.sbatch.items()

@@ -93,7 +93,7 @@ class SlurmScheduler(Scheduler):
     def _submit_within_limit(
         self, request: JobRequest, submission: JobSubmission, earlier_ids: list[str]
     ) -> None:
-        """While the site's submit limit refuses it, halve its jobs, each then taking more runs."""
+        """Submit an array, halving its job count for as long as the submit limit refuses it."""
         from qa_dist.jobs.slurm.submission import SubmitLimitError, submit_array
 
         max_queued = request.resources[submission.jobs[0][0]].max_queued
@@ -169,7 +169,7 @@ def _list_queued_job_ids(request: JobRequest) -> list[str]:
 
 
 def _count_jobs(cluster: ClusterConfig, run_count: int, group_count: int) -> int:
-    """Under `max_queued`, a job takes more runs in turn, so that no launcher must stay alive."""
+    """Count the jobs to submit. Under `max_queued` each takes more runs, so no launcher waits."""
     job_count = math.ceil(run_count / count_runs_per_job(cluster))
     if not cluster.max_queued:
         return job_count
@@ -180,7 +180,7 @@ def _count_jobs(cluster: ClusterConfig, run_count: int, group_count: int) -> int
 
 
 def _infer_job_exit_state(log_file: Path) -> JobStatus:
-    """SLURM forgets a job within minutes, but leaves a cancellation notice in its log."""
+    """Infer from its log how a job ended that SLURM has forgotten."""
     if not log_file.exists():  # it never started
         return JobStatus("cancelled")
     log_text = log_file.read_text(errors="replace")

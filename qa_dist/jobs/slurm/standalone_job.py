@@ -21,7 +21,7 @@ from qa_dist.runs.signals import StopRequest
 
 
 def launch_ranks(run: RunDirectory, arguments: list[str]) -> int:
-    """Forwards the time limit's warning, which under cgroups reaches only this process."""
+    """Run this node's ranks, and forward the time limit's warning, which cgroups keep from them."""
     node_count = int(os.environ["SLURM_JOB_NUM_NODES"])
     command = [
         *("accelerate", "launch", "--multi_gpu", "--num_machines", node_count),

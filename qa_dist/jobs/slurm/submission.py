@@ -32,7 +32,7 @@ class SubmitLimitError(InputError):
 
 class ArrayExecutor(submitit.SlurmExecutor):
     def format_script(self, job_count: int) -> str:
-        """Through the methods that submitit's executors define for their subclasses."""
+        """Return the batch script, through the methods that submitit defines for subclasses."""
         if job_count > 1:
             self.parameters["map_count"] = job_count
         return self._make_submission_file_text(self._submitit_command_str, uid="")
@@ -45,7 +45,7 @@ class ArrayExecutor(submitit.SlurmExecutor):
 def submit_array(
     sweep: SweepDirectory, request: JobRequest, submission: JobSubmission, earlier_ids: list[str]
 ) -> list[str]:
-    """Returns the job ids. `earlier_ids` are the sweep's jobs that are already in the queue."""
+    """Submit an array and return its job ids. `earlier_ids` are the sweep's queued jobs."""
     if not shutil.which("sbatch"):
         raise InputError("sbatch is not on PATH on this node")
     executor = create_executor(sweep, request, submission, earlier_ids)
