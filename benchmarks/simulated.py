@@ -76,7 +76,7 @@ def simulate_run(run: RunDirectory, spec: RunSpec, accuracy: float) -> None:
     )
     answers = ScoredAnswers(AnswerKey(corpus, "squad"), outcomes)
     cross_fit = update_cross_fit(None, sum_by_passage(answers)[0])
-    f1 = write_result_files(run, answers, cross_fit, None, summary).f1
+    f1 = write_result_files(run, answers, cross_fit, summary).f1
     run.write_metrics(
         [
             MetricsLine(step=n, epoch=n, dev_f1=f1 - 9 / n, train_f1=f1, dev_nll=3, train_nll=2)

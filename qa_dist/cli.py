@@ -140,10 +140,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
     command = import_module(f"qa_dist.commands.{options.command.replace('-', '_')}")
     if sys.__stdout__ and sys.stdout is sys.__stdout__:
-        sys.stdout, sys.stderr = (
-            _tolerate_closed_pipe(sys.stdout),
-            _tolerate_closed_pipe(sys.stderr),
-        )
+        sys.stdout = _tolerate_closed_pipe(sys.stdout)
+        sys.stderr = _tolerate_closed_pipe(sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         exit_status = command.run_command(options) or 0

@@ -4,14 +4,14 @@ import os
 import signal
 import time
 
-from qa_dist.training.probe import Verdict
+from qa_dist.training.probe import ProbeResult
 
 
 def count_call_and_pass(counter_file):
     print("output without a line break", end="")
     with counter_file.open("a") as file:
         file.write("x")
-    return Verdict(matches=True, is_faster=True, detail="fine")
+    return ProbeResult(matches=True, is_faster=True, detail="fine")
 
 
 def raise_error():
@@ -32,4 +32,4 @@ def exhaust_memory():
 
 def receive_interrupt():
     os.kill(os.getpid(), signal.SIGINT)
-    return Verdict(matches=True, is_faster=True, detail="fine")
+    return ProbeResult(matches=True, is_faster=True, detail="fine")

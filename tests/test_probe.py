@@ -10,19 +10,19 @@ import torch
 from qa_dist.errors import InputError
 from qa_dist.training import gpu_path, probe
 from qa_dist.training.gpu_path import choose_path
-from qa_dist.training.probe import Verdict, get_verdict
+from qa_dist.training.probe import ProbeResult, get_probe_result
 from tests import probe_checks
 from tests.helpers import ROOT, build_spec
 
-FASTER = Verdict(matches=True, is_faster=True, detail="fast")
-SLOWER = Verdict(matches=True, is_faster=False, detail="slow")
-MISMATCHED = Verdict(matches=False, is_faster=True, detail="wrong")
+FASTER = ProbeResult(matches=True, is_faster=True, detail="fast")
+SLOWER = ProbeResult(matches=True, is_faster=False, detail="slow")
+MISMATCHED = ProbeResult(matches=False, is_faster=True, detail="wrong")
 
 
 @pytest.fixture
 def cache_file(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    return tmp_path / "verdict.json"
+    return tmp_path / "result.json"
 
 
 @pytest.mark.slow
@@ -30,14 +30,14 @@ def test_concurrent_runs_share_one_probe_and_a_corrupt_cache_is_rebuilt(cache_fi
     counter_file = cache_file.with_name("calls")
     check = partial(probe_checks.count_call_and_pass, counter_file)
     with ThreadPoolExecutor(3) as pool:
-        verdicts = list(pool.map(get_verdict, [check] * 3, [cache_file] * 3))
-    assert [verdict.detail for verdict in verdicts] == ["fine"] * 3
+        probe_results = list(pool.map(get_probe_result, [check] * 3, [cache_file] * 3))
+    assert [result.detail for result in probe_results] == ["fine"] * 3
     assert counter_file.read_text() == "x"
     os.utime(cache_file, (0, 0))
-    get_verdict(check, cache_file)
+    get_probe_result(check, cache_file)
     assert counter_file.read_text() == "x"
     cache_file.write_text("{")
-    assert get_verdict(check, cache_file).matches
+    assert get_probe_result(check, cache_file).matches
     assert counter_file.read_text() == "xx"
 
 
@@ -56,25 +56,25 @@ def test_a_crash_or_a_hang_rejects_the_path_until_the_verdict_expires(
     with monkeypatch.context() as patch:
         if check is probe_checks.hang:
             patch.setattr(probe, "TIMEOUT_SECONDS", 5)
-        verdict = get_verdict(check, cache_file)
+        result = get_probe_result(check, cache_file)
     log = []
-    assert choose_path({"gru-8": verdict}, {}, log.append) == {"gru-8": False}
+    assert choose_path({"gru-8": result}, {}, log.append) == {"gru-8": False}
     assert log[0].startswith("gru-8: cuDNN")
     assert expected_detail in log[0]
-    assert get_verdict(probe_checks.receive_interrupt, cache_file) == verdict
+    assert get_probe_result(probe_checks.receive_interrupt, cache_file) == result
     os.utime(cache_file, (0, 0))
-    assert get_verdict(probe_checks.receive_interrupt, cache_file).matches
+    assert get_probe_result(probe_checks.receive_interrupt, cache_file).matches
 
 
 @pytest.mark.slow
 def test_out_of_memory_is_raised_and_not_cached(cache_file):
     with pytest.raises(torch.OutOfMemoryError):
-        get_verdict(probe_checks.exhaust_memory, cache_file)
+        get_probe_result(probe_checks.exhaust_memory, cache_file)
     assert not cache_file.exists()
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict", "recorded", "expected"),
+    ("name", "result", "recorded", "expected"),
     [
         ("gru-8", FASTER, None, True),
         ("gru-8", SLOWER, None, False),
@@ -88,12 +88,12 @@ def test_out_of_memory_is_raised_and_not_cached(cache_file):
     ],
 )
 def test_path_must_match_and_be_faster_and_resume_keeps_its_kernels(
-    name, verdict, recorded, expected
+    name, result, recorded, expected
 ):
     log = []
     recorded_path = {} if recorded is None else {name: recorded}
-    assert choose_path({name: verdict}, recorded_path, log.append) == {name: expected}
-    assert verdict.detail in log[0]
+    assert choose_path({name: result}, recorded_path, log.append) == {name: expected}
+    assert result.detail in log[0]
 
 
 @pytest.fixture
@@ -109,12 +109,12 @@ def probe_mock_gpu(tiny_config_path, monkeypatch):
 
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: device_name)
-        monkeypatch.setattr(gpu_path, "get_verdict", record_check)
+        monkeypatch.setattr(gpu_path, "get_probe_result", record_check)
         spec = build_spec(
             tiny_config_path, "model.attention=dual", "train.precision=auto", *overrides
         )
-        verdicts = gpu_path.probe_gpu(spec)
-        return choose_path(verdicts, {}, print), files
+        probe_results = gpu_path.probe_gpu(spec)
+        return choose_path(probe_results, {}, print), files
 
     return probe_config
 

@@ -39,7 +39,9 @@ def run_command(options: Namespace) -> int:
     cluster = build_config(settings).cluster
     options.out.mkdir(parents=True, exist_ok=True)
     path = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-"), dir=options.out)).absolute()
-    sweep, lock_file, report_file = SweepDirectory(path), path / ".test.lock", path / "node.txt"
+    sweep = SweepDirectory(path)
+    lock_file = path / ".test.lock"
+    report_file = path / "node.txt"
     inspection = site_checks.format_node_inspection(lock_file, report_file)
     with hold_lock(lock_file):
         if not is_slurm:
@@ -94,7 +96,7 @@ def _wait_for_test_runs(sweep: SweepDirectory, sends_requeue_signal: bool) -> li
         next_poll = now + min(1 + (now - started_at) / 30, _MAX_POLL_SECONDS)
         while time.monotonic() < next_poll:
             time.sleep(1)
-            if sends_requeue_signal and (runs[0].directory / "attempts").exists():
+            if sends_requeue_signal and runs[0].directory.attempts_directory.exists():
                 break  # it has started, and must get the signal before it finishes
 
 

@@ -11,7 +11,7 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 def run_command(options: Namespace) -> None:
     sweep = SweepDirectory.open(options.sweep_dir)
     for run in filter_runs_by_pattern(read_runs(sweep), options.pattern):
-        log_files = sorted((run.directory / "logs").glob("*.log"))
+        log_files = sorted(run.directory.logs_directory.glob("*.log"))
         if run.submission and not run.result:
             scheduler = create_scheduler(run.submission.scheduler, sweep)
             log_files.append(scheduler.get_job_log(run.submission, run.job_index))

@@ -11,7 +11,7 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 def run_command(options: Namespace) -> None:
     sweep = SweepDirectory.open(options.sweep_dir)
     record_job_ends(sweep)
-    leaderboard = write_report(sweep)
+    figure_sets = write_report(sweep)
     print(sweep / "report.html")
-    for path in write_figures(leaderboard, options.figures) if options.figures else ():
+    for path in write_figures(figure_sets, options.figures) if options.figures else ():
         print(path)

@@ -12,7 +12,8 @@ Findings = dict[str, tuple[str, str]]  # each check's verdict and detail
 
 def format_node_inspection(lock_file: Path, report_file: Path) -> str:
     """Return a shell line that inspects a node while the doctor holds `lock_file`."""
-    lock, report = shlex.quote(str(lock_file)), shlex.quote(str(report_file))
+    lock = shlex.quote(str(lock_file))
+    report = shlex.quote(str(report_file))
     return (
         "{ nvidia-smi --query-gpu=compute_mode --format=csv,noheader; "
         "command -v nvidia-cuda-mps-control; "
@@ -55,7 +56,7 @@ def check_submit_limit(max_queued: int | None) -> Findings:
     limits: list[str] = []
     for own_limit, qos_names in associations:
         limits += own_limit, *(qos_limits.get(name, "") for name in qos_names.split(","))
-    limit = min((int(each) for each in limits if each.isdigit()), default=None)
+    limit = min((int(text) for text in limits if text.isdigit()), default=None)
     if limit is None or (max_queued and max_queued <= limit):
         return {"submit limit": ("ok", f"{limit or 'any number of'} jobs")}
     detail = (

@@ -31,9 +31,11 @@ def format_state_counts(runs: list[Run]) -> str:
 def _format_row(run: Run) -> list[str]:
     total_steps = best_f1 = seconds_left = None
     if run.result:
-        total_steps, best_f1 = run.result.steps, run.result.f1
+        total_steps = run.result.steps
+        best_f1 = run.result.f1
     elif run.progress:
-        total_steps, best_f1 = run.progress.total_steps, run.progress.best_f1
+        total_steps = run.progress.total_steps
+        best_f1 = run.progress.best_f1
         seconds_left = run.progress.seconds_left if run.state == "running" else None
     return [
         run.label,

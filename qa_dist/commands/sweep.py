@@ -29,7 +29,8 @@ def run_command(options: Namespace) -> int:
     sweep = SweepDirectory((options.out or Path("sweeps", Path(options.grid).stem)).absolute())
     sweep.check_ownership()
     scheduler = create_scheduler(options.cluster, sweep)
-    overrides, site = parse_overrides(options.overrides), load_site(options.site)
+    overrides = parse_overrides(options.overrides)
+    site = load_site(options.site)
     grid = expand_grid(options.grid, site.cluster, overrides)
     plan = plan_sweep(grid, site, scheduler, options.dry_run)
     if options.dry_run:
@@ -58,7 +59,8 @@ def plan_sweep(grid: Grid, site: Site, scheduler: Scheduler, is_dry_run: bool = 
 
 
 def _preview_sweep(plan: Plan, scheduler: Scheduler, rerun_pattern: str | None) -> None:
-    sweep, variables = scheduler.sweep, create_code_snapshot(plan.list_models())
+    sweep = scheduler.sweep
+    variables = create_code_snapshot(plan.list_models())
     plan = plan.advance(sweep)
     decision = decide_actions(poll_runs(sweep, plan.manifest), rerun_pattern)
     for run in decision.runs:
@@ -70,9 +72,9 @@ def _preview_sweep(plan: Plan, scheduler: Scheduler, rerun_pattern: str | None) 
     estimator = CostEstimator(sweep, replaced_runs, scheduler.count_packed_runs)
     specs = [plan.specs[run.directory.name] for run in decision.to_start]
     if plan.study:
-        for bound, is_most in ("least", False), ("most", True):
+        for bound, is_upper_bound in ("least", False), ("most", True):
             cost = estimator.estimate_cost(
-                specs + list_future_specs(plan.study, plan.manifest, is_most)
+                specs + list_future_specs(plan.study, plan.manifest, is_upper_bound)
             )
             print(f"the study needs at {bound} {cost.run_count} runs, {cost.step_count:,} steps")
             for line in cost.describe_hours():

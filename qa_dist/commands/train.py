@@ -15,7 +15,8 @@ from qa_dist.runs.signals import StopRequest
 
 
 def run_command(options: Namespace) -> None:
-    overrides, site = parse_overrides(options.overrides), load_site(options.site)
+    overrides = parse_overrides(options.overrides)
+    site = load_site(options.site)
     preset = options.config or get_default_preset(overrides)
     config = standalone.merge_launcher_settings(
         load_settings(preset, overrides), _log_on_first_rank

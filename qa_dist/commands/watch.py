@@ -95,7 +95,8 @@ def _show_runs_until_inactive(
     sweep: SweepDirectory, max_poll_seconds: float, stop: StopRequest
 ) -> None:
     """Show a live table on a terminal, and otherwise a line for each change of state."""
-    console, started_at = Console(markup=False, highlight=False), time.monotonic()
+    console = Console(markup=False, highlight=False)
+    started_at = time.monotonic()
     previous_states: dict[str, str] = {}
     with Live(console=console, transient=True, auto_refresh=False) as live:
         while not stop.signal:

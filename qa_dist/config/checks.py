@@ -13,7 +13,8 @@ _RESERVED_SET_NAMES = ("train", "dev", "answerable", "unanswerable")
 def check_config(config: Config) -> None:
     _check_model(config.model)
     _check_set_names(config.data)
-    train, cluster = config.train, config.cluster
+    train = config.train
+    cluster = config.cluster
     if train.backend == "deepspeed":
         _require_extra("train.backend='deepspeed'", "deepspeed", "deepspeed", "transformers")
     for tracker in set(train.trackers) - {"tensorboard"}:

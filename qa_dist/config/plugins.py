@@ -74,7 +74,8 @@ def find_module_source(top_level_name: str) -> Path | None:
 def find_plugin_sources(configs: Iterable[ModelConfig]) -> list[Path]:
     """Return the plug-ins' files and packages, and the user's modules that they import."""
     plugins = {item for config in configs for item in list_plugins(config).items()}
-    pending, sources = {find_plugin_source(*plugin) for plugin in plugins}, set()
+    pending = {find_plugin_source(*plugin) for plugin in plugins}
+    sources = set()
     while pending:
         sources.add(source := pending.pop())
         imported = filter(None, map(find_module_source, _list_imported_names(source)))
@@ -153,7 +154,8 @@ def _check_class_exists(part: str, name: str) -> None:
     file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     if not file.is_file():
         raise InputError(f"model.{part}={name!r}: {file} does not exist")
-    classes, other_names = set(), set()
+    classes = set()
+    other_names = set()
     for node in ast.walk(parse_source(file)):
         if isinstance(node, ast.ClassDef):
             classes.add(node.name)

@@ -21,7 +21,9 @@ from qa_dist.errors import InputError, find_close_match
 PACKAGE = Path(__file__).resolve().parents[1]
 _NULL_STRINGS = ("", "~", "null", "none", "None")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]+)?")
-MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 1_000_000, 50, 500_000
+MAX_YAML_BYTES = 1_000_000
+MAX_YAML_DEPTH = 50
+MAX_YAML_VALUES = 500_000
 _ACCEPTED_FORMS = {
     "cluster.memory_gb": "write gigabytes without a unit, such as 16",
     "cluster.time_minutes": "write whole minutes, such as 720 for 12:00:00",

@@ -13,7 +13,7 @@ from qa_dist.config.plugins import list_user_files
 from qa_dist.planning.grid import Grid
 from qa_dist.planning.plan import Plan
 from qa_dist.planning.portable_study import PortableStudy
-from qa_dist.planning.predictions import OutsideAnswers
+from qa_dist.planning.predictions import ExternalPredictions
 from qa_dist.runs.evaluations import SCORES, read_evaluation, write_evaluation
 from qa_dist.runs.records import EvaluationResult
 from qa_dist.runs.scored_answers import AnswerKey, ScoredPredictions
@@ -27,7 +27,7 @@ _PACKAGES = (
 )
 
 
-def store_predictions(sweep: SweepDirectory, predictions: OutsideAnswers) -> None:
+def store_predictions(sweep: SweepDirectory, predictions: ExternalPredictions) -> None:
     """Score an outside system's answers, unless the same code has done so."""
     directory = sweep.get_predictions_directory(predictions.directory_name)
     evaluation = read_evaluation(directory)
@@ -41,7 +41,7 @@ def store_predictions(sweep: SweepDirectory, predictions: OutsideAnswers) -> Non
 
 def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: Sequence[str]) -> None:
     predictions = defaultdict[str, dict[str, str]](dict)
-    for answers in plan.outside_answers:
+    for answers in plan.external_predictions:
         predictions[answers.path] |= answers.scored_texts
     files = {
         file.name: (role, file) for data in plan.list_datasets() for role, file in data.items()

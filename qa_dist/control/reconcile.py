@@ -17,7 +17,7 @@ from qa_dist.planning.grid import Grid
 from qa_dist.planning.plan import Plan, read_run_manifests, replay_study
 from qa_dist.planning.study import Study
 from qa_dist.runs.evaluations import Evaluation
-from qa_dist.runs.result_files import repair_evaluations, request_evaluations
+from qa_dist.runs.result_files import repair_evaluations
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
 from qa_dist.sweep.job_records import JobSubmission
 from qa_dist.sweep.run import Run, filter_runs_by_pattern
@@ -73,7 +73,7 @@ def reconcile_sweep(
     sweep = scheduler.sweep
     variables = create_code_snapshot(launch.plan.list_models())
     with sweep.hold_lock("launch"):
-        for predictions in launch.plan.outside_answers:
+        for predictions in launch.plan.external_predictions:
             store_predictions(sweep, predictions)
         store_inputs(sweep, launch.plan.list_datasets())
         _reopen_corrupt_results(sweep)
@@ -194,7 +194,7 @@ def _rescore_test_sets(sweep: SweepDirectory, plan: Plan) -> None:
 def _request_evaluations(sweep: SweepDirectory, plan: Plan) -> bool:
     """Ask the existing runs to answer the plan's test sets. Return whether any request changed."""
     runs = {sweep.get_run(name): spec for name, spec in plan.specs.items()}
-    changes = [request_evaluations(run, runs[run].data) for run in runs if run.path.is_dir()]
+    changes = [run.request_evaluations(runs[run].data) for run in runs if run.path.is_dir()]
     return any(changes)
 
 
@@ -225,7 +225,7 @@ def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
     compatible_names = defaultdict(list)
     if decision.to_start:
         for directory, manifest in read_run_manifests(sweep).items():
-            if (directory / "checkpoints").exists():
+            if directory.checkpoints_directory.exists():
                 compatible_names[manifest.resume_compatibility_hash].append(directory.name)
     replaced = {run.directory for run in decision.to_replace}
     for directory in (run.directory for run in decision.to_start):
@@ -235,4 +235,3 @@ def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
         if directory.read_result() is None:  # otherwise it only has test sets to answer
             copies = get_relative_locations(sweep, spec.data)
             directory.create(spec, [] if directory in replaced else predecessors, copies)
-            request_evaluations(directory, spec.data)

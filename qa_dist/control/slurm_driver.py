@@ -40,7 +40,8 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 
 def supervise_node(sweep_path: str, token: str) -> None:
     stop = StopRequest()  # replaces submitit's handlers, which requeue before any rank has saved
-    sweep, job = SweepDirectory(Path(sweep_path)), submitit.JobEnvironment()
+    sweep = SweepDirectory(Path(sweep_path))
+    job = submitit.JobEnvironment()
     node = Node(job.node, job.num_nodes, os.environ.get(HEAD_ADDRESS_VARIABLE, ""), RESTART_COUNT)
     submission = job_records.read_submission(sweep, token)
     supervisor = Supervisor(sweep, submission, JOB_INDEX, node, stop)

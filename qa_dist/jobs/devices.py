@@ -64,12 +64,15 @@ class Devices:
         auto_runs_per_gpu: int,
         load_directory: Path,
     ) -> None:
-        self._gpus, self._cores, self._max_runs = gpus, cores, max_runs
-        self._auto_runs_per_gpu, self._load_directory = auto_runs_per_gpu, load_directory
+        self._gpus = gpus
+        self._cores = cores
+        self._max_runs = max_runs
+        self._auto_runs_per_gpu = auto_runs_per_gpu
+        self._load_directory = load_directory
         self._allocations: dict[str, _Allocation] = {}
 
     def allocate(self, run_name: str, cluster: ClusterConfig) -> dict[str, str] | None:
-        """Reserve a run's share, and return the variables that confine it, or None if it must wait."""
+        """Reserve a run's share, and return the variables that confine it, or None to wait."""
         ranks = cluster.ranks_per_node
         gpus = sorted(self._gpus, key=lambda gpu: len(self._get_allocations(gpu)))
         gpus = gpus[:ranks] if cluster.gpus_per_node else []

@@ -12,14 +12,14 @@ from qa_dist.runs.process import find_free_port
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import ExitStatus, defer_signals
 from qa_dist.storage import hash_value, read_last_line
-from qa_dist.sweep.job_records import Attempt, Outcome
+from qa_dist.sweep.job_records import Attempt, AttemptResult
 
-_OUTCOMES: dict[int | None, Outcome] = {
+_OUTCOMES: dict[int | None, AttemptResult] = {
     ExitStatus.FINISHED: "finished",
     ExitStatus.PAUSED: "paused",
     ExitStatus.STOPPED: "stopped",
 }
-_ERROR_OUTCOMES: dict[int, Outcome] = {
+_ERROR_OUTCOMES: dict[int, AttemptResult] = {
     ExitStatus.FAILED: "failed",
     ExitStatus.BAD_INPUT: "failed",
     ExitStatus.OUT_OF_MEMORY: "deferred",
@@ -52,7 +52,9 @@ class RankGroup:
         attempt: Attempt,
         variables: dict[str, str],
     ) -> None:
-        self.run, self.attempt, self._last_signal = run, attempt, 0
+        self.run = run
+        self.attempt = attempt
+        self._last_signal = 0
         environment = {
             name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES
         }
@@ -60,7 +62,7 @@ class RankGroup:
         if cluster.world_size > 1:
             environment |= _get_rendezvous_variables(run, cluster, node, attempt)
 
-        (run / "logs").mkdir(exist_ok=True)
+        run.logs_directory.mkdir(exist_ok=True)
         command = [
             sys.executable,
             "-um",
@@ -88,7 +90,7 @@ class RankGroup:
             for process in self._processes.values():
                 process.send_signal(signal_number)
 
-    def poll_outcome(self) -> tuple[Outcome, str] | None:
+    def poll_outcome(self) -> tuple[AttemptResult, str] | None:
         """Return the outcome and its cause, or None while the ranks are running."""
         exit_codes = {rank: process.poll() for rank, process in self._processes.items()}
         error_codes = {

@@ -23,9 +23,9 @@ from qa_dist.runs.signals import StopRequest
 from qa_dist.storage import guard_writes
 from qa_dist.sweep.job_records import (
     Attempt,
+    AttemptResult,
     JobSubmission,
     LatestRestart,
-    Outcome,
     get_job_end_file,
     should_schedule_run,
 )
@@ -44,14 +44,17 @@ class Supervisor:
         node: Node,
         stop: StopRequest,
     ) -> None:
-        self.sweep, self.submission, self.node, self.stop = sweep, submission, node, stop
+        self.sweep = sweep
+        self.submission = submission
+        self.node = node
+        self.stop = stop
         self._restart_file = sweep.get_job_file(f"{submission.token}.{job_index}", "restart")
         self._end_file = get_job_end_file(sweep, submission, job_index)
         self.waiting = deque(map(sweep.get_run, submission.jobs[job_index]))
         self.clusters = {run: run.read_config().cluster for run in self.waiting}
         self.active: list[RankGroup] = []
         self.attempt_counts: Counter[RunDirectory] = Counter()
-        self.last_outcome: Outcome | None = None
+        self.last_outcome: AttemptResult | None = None
 
     def supervise_runs(
         self,
@@ -95,8 +98,10 @@ class Supervisor:
         return latest is not None and latest.restart > self.node.restart
 
     def _set_up_devices(self, resources: ExitStack) -> Devices:
-        gpus, core_count = list_visible_gpus(), count_available_cores()
-        max_runs, auto_runs_per_gpu = self.submission.max_concurrent_runs, 1
+        gpus = list_visible_gpus()
+        core_count = count_available_cores()
+        max_runs = self.submission.max_concurrent_runs
+        auto_runs_per_gpu = 1
         may_pack = any(
             cluster.packs_automatically or cluster.packs_explicitly
             for cluster in self.clusters.values()
@@ -141,7 +146,7 @@ class Supervisor:
         self.active.append(RankGroup(run, self.clusters[run], self.node, attempt, variables))
         return True
 
-    def _handle_run_exit(self, ranks: RankGroup, outcome: Outcome, cause: str) -> None:
+    def _handle_run_exit(self, ranks: RankGroup, outcome: AttemptResult, cause: str) -> None:
         run = ranks.run
         self.active.remove(ranks)
         if outcome == "deferred" and not self.devices.reduce_packing(run.name):

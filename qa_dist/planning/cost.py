@@ -76,7 +76,7 @@ class CostEstimator:
         """Estimate the remaining work. Raise InputError for a model that cannot be built."""
         models = [spec.config.model for spec in specs if not spec.config.model.pretrained]
         self._summaries |= summarize_models(
-            [each for each in models if each not in self._summaries]
+            [model for model in models if model not in self._summaries]
         )
         cost = Cost(len(specs))
         for spec in specs:
@@ -84,7 +84,8 @@ class CostEstimator:
             saved_steps = [0, *self._saved_steps[spec.identity.resume_compatibility_hash]]
             step_count = total_steps - max(step for step in saved_steps if step <= total_steps)
             cost.step_count += step_count
-            config, cluster = spec.config, spec.config.cluster
+            config = spec.config
+            cluster = spec.config.cluster
             if step_seconds := self._measured_seconds.get(spec.identity.step_cost_hash):
                 cost.measured_hours.append(step_count * step_seconds / 3600)
             elif cluster.gpus_per_node:

@@ -16,7 +16,8 @@ _KEYS_READ_WITHOUT_STEPS = ("train.seed", "train.precision", "train.kernels")
 
 def get_effective_settings(spec: RunSpec) -> Settings:
     """Return the inputs of the run's id, without those that its data or length make inert."""
-    config, size = spec.config, measure_training_set(spec.config.data, spec.data)
+    config = spec.config
+    size = measure_training_set(spec.config.data, spec.data)
     has_no_answer_parts = size.has_unanswerable_questions or list_plugins(config.model)
     is_inert = {
         "data.max_questions": size.question_count == size.available_question_count,

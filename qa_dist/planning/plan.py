@@ -15,7 +15,7 @@ from qa_dist.errors import InputError
 from qa_dist.planning.claims import resolve_claims
 from qa_dist.planning.effective_settings import check_axes, hash_experiment, list_effective_keys
 from qa_dist.planning.grid import Grid, GridPoint
-from qa_dist.planning.predictions import OutsideAnswers, plan_system
+from qa_dist.planning.predictions import ExternalPredictions, plan_system
 from qa_dist.planning.study import Candidate, Replay, RunTemplate, Study
 from qa_dist.planning.tuning import sample_trials
 from qa_dist.runs.format_1 import SpecResolver
@@ -32,12 +32,14 @@ class Plan:
     manifest: SweepManifest
     specs: dict[str, RunSpec]  # by run directory name
     study: Study | None = None  # if results decide on further runs
-    outside_answers: list[OutsideAnswers] = field(default_factory=list)
+    external_predictions: list[ExternalPredictions] = field(default_factory=list)
 
     def list_models(self) -> set[ModelConfig]:
         """Return the models of every run that the plan may call for."""
         candidates = self.study.candidates.values() if self.study else ()
-        configs = [build_config(each.settings) for item in candidates for each in item.templates]
+        configs = [
+            build_config(template.settings) for item in candidates for template in item.templates
+        ]
         return {
             config.model for config in (*configs, *(spec.config for spec in self.specs.values()))
         }
@@ -49,7 +51,9 @@ class Plan:
         """Return the plan with the runs that the results in `sweep` call for."""
         if self.study is None:
             return self
-        return replace(replay_study(self.study, sweep), outside_answers=self.outside_answers)
+        return replace(
+            replay_study(self.study, sweep), external_predictions=self.external_predictions
+        )
 
 
 def replay_study(study: Study, sweep: SweepDirectory) -> Plan:
@@ -76,14 +80,19 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     check_axes((groups[name].point, experiments[name]) for name in groups)
     dataset_names = _name_datasets([group.first_spec.data["dev"] for group in groups.values()])
     configurations = [_build_configuration(*item, dataset_names) for item in groups.items()]
-    hosts = {each.dev_hash: (each, groups[each.name].first_spec.data) for each in configurations}
-    outside_answers = []
+    reference_rows = {
+        configuration.dev_hash: (configuration, groups[configuration.name].first_spec.data)
+        for configuration in configurations
+    }
+    external_predictions = []
     for name, files in grid.predictions.items():
         if name in groups:
             raise InputError(f"predictions: {name!r} is also the name of a configuration")
-        for configuration, answers in plan_system(name, files, list(hosts.values()), site, log):
+        for configuration, answers in plan_system(
+            name, files, list(reference_rows.values()), site, log
+        ):
             configurations.append(configuration)
-            outside_answers += answers
+            external_predictions += answers
     manifest = SweepManifest(
         grid=grid.path.stem,
         code=hash_training_code(),
@@ -97,7 +106,7 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     specs = {
         name: spec for group in reversed(groups.values()) for name, spec in group.specs.items()
     }
-    return Plan(manifest, specs, study, outside_answers)
+    return Plan(manifest, specs, study, external_predictions)
 
 
 def read_run_manifests(sweep: SweepDirectory) -> dict[RunDirectory, RunManifest]:
@@ -111,7 +120,8 @@ def _group_seeds(
 ) -> dict[str, _SeedGroup]:
     """Group the runs by a unique name. Two names for equal settings get the same runs."""
     datasets = prepare_datasets((point.config for point in points), site, log)
-    resolver, namer = SpecResolver(read_run_manifests(sweep).values(), site), RunNamer(sweep)
+    resolver = SpecResolver(read_run_manifests(sweep).values(), site)
+    namer = RunNamer(sweep)
     groups: dict[tuple[str, str], _SeedGroup] = {}
     for point, data in zip(points, datasets, strict=True):
         spec = resolver.resolve_spec(resolve_warmup(point.config, data), data, point.varied_keys)
@@ -143,8 +153,10 @@ def _check_test_sets(groups: list[_SeedGroup]) -> None:
 def _build_configuration(
     name: str, group: _SeedGroup, dataset_names: dict[str, str]
 ) -> Configuration:
-    point, spec = group.point, group.first_spec
-    settings, dev = spec.config.to_settings(), spec.data["dev"]
+    point = group.point
+    spec = group.first_spec
+    settings = spec.config.to_settings()
+    dev = spec.data["dev"]
     del settings["train.seed"]
     return Configuration(
         name=name,
@@ -159,7 +171,9 @@ def _build_configuration(
         levels=point.levels,
         settings=settings,
         published=point.published,
-        runs=[(each.config.train.seed, run_name) for run_name, each in group.specs.items()],
+        runs=[
+            (seed_spec.config.train.seed, run_name) for run_name, seed_spec in group.specs.items()
+        ],
         # `exclude` may have removed some seeds.
         seed_stages=sorted({min(count, len(group.specs)) for count in point.seed_stages}),
     )
@@ -217,7 +231,7 @@ def _sample_specs(point: GridPoint, site: Site, log: Log) -> list[RunSpec]:
 
 
 def _name_datasets(files: list[EncodedFile]) -> dict[str, str]:
-    """Name each set by comparison key: by its file, with its path or scoring where names collide."""
+    """Return each set's file name, by comparison key, with its path or scoring on a collision."""
     distinct = {file.comparison_key: file for file in files}
     short_names = {
         key: " + ".join(Path(name).name for name in file.names) for key, file in distinct.items()
@@ -225,7 +239,9 @@ def _name_datasets(files: list[EncodedFile]) -> dict[str, str]:
     names = {}
     for key, file in distinct.items():
         paths = [
-            each.name for other, each in distinct.items() if short_names[other] == short_names[key]
+            other_file.name
+            for other, other_file in distinct.items()
+            if short_names[other] == short_names[key]
         ]
         names[key] = short_names[key] if len(set(paths)) == 1 else file.name
         if paths.count(file.name) > 1:

@@ -17,7 +17,7 @@ _MIN_ANSWERED_FRACTION = 0.5  # under this, the file is for another data set
 
 
 @dataclass(frozen=True)
-class OutsideAnswers:
+class ExternalPredictions:
     file: EncodedFile
     texts: dict[str, str]  # by id
     path: str  # that they were read from
@@ -37,10 +37,10 @@ class OutsideAnswers:
 def plan_system(
     name: str,
     files: dict[str, str],
-    hosts: list[tuple[Configuration, PreparedData]],
+    reference_rows: list[tuple[Configuration, PreparedData]],
     site: Site,
     log: Log,
-) -> Iterator[tuple[Configuration, list[OutsideAnswers]]]:
+) -> Iterator[tuple[Configuration, list[ExternalPredictions]]]:
     """Yield a row for each dev set that the system has answered, with its predictions.
 
     `reference_rows` has one configuration of each dev set.
@@ -50,16 +50,21 @@ def plan_system(
         raise InputError(f"{origin}: 'dev' is missing")
     texts = {key: read_predictions(find_source(file, site)) for key, file in files.items()}
     counts = [
-        len(OutsideAnswers(data["dev"], texts["dev"], files["dev"]).scored_texts)
-        for _, data in hosts
+        len(ExternalPredictions(data["dev"], texts["dev"], files["dev"]).scored_texts)
+        for _, data in reference_rows
     ]
-    matches = [host for host, count in zip(hosts, counts, strict=True) if count == max(counts)]
-    for host, data in matches:
-        sets, answers = get_scored_sets(data), {}
+    matches = [
+        reference
+        for reference, count in zip(reference_rows, counts, strict=True)
+        if count == max(counts)
+    ]
+    for reference, data in matches:
+        sets = get_scored_sets(data)
+        answers = {}
         for key in files:
             if key not in sets:
                 raise InputError(f"{origin}: no set is named {key!r}{format_suggestion(key, sets)}")
-            answers[key] = OutsideAnswers(sets[key], texts[key], files[key])
+            answers[key] = ExternalPredictions(sets[key], texts[key], files[key])
             answered_count = len(answers[key].scored_texts)
             total = len(sets[key].open_corpus())
             summary = (
@@ -70,15 +75,17 @@ def plan_system(
             if answered_count < total:
                 log(f"warning: {summary}; the others score zero")
         configuration = Configuration(
-            name=name if len(matches) == 1 else f"{name} on {host.dataset}",
-            dataset=host.dataset,
-            dev_hash=host.dev_hash,
-            scoring=host.scoring,
-            test_sets={key: each for key, each in host.test_sets.items() if key in files},
+            name=name if len(matches) == 1 else f"{name} on {reference.dataset}",
+            dataset=reference.dataset,
+            dev_hash=reference.dev_hash,
+            scoring=reference.scoring,
+            test_sets={
+                key: scored_set for key, scored_set in reference.test_sets.items() if key in files
+            },
             grid="",
             levels={},
             settings={},
             runs=[],
-            predictions={key: each.directory_name for key, each in answers.items()},
+            predictions={key: predictions.directory_name for key, predictions in answers.items()},
         )
         yield configuration, list(answers.values())

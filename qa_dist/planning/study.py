@@ -36,7 +36,8 @@ class RunTemplate(Record):
 
     @classmethod
     def from_spec(cls, spec: RunSpec) -> "RunTemplate":
-        identity, settings = spec.identity, spec.config.to_settings()
+        identity = spec.identity
+        settings = spec.config.to_settings()
         return cls(
             settings=settings,
             data=spec.data,
@@ -88,7 +89,9 @@ class Replay:
     """`manifest` and `specs` have the runs that the results in `sweep` call for."""
 
     def __init__(self, study: Study, sweep: SweepDirectory) -> None:
-        self.study, self.sweep, self._namer = study, sweep, RunNamer(sweep)
+        self.study = study
+        self.sweep = sweep
+        self._namer = RunNamer(sweep)
         self._read_result = cache(RunDirectory.read_result)
         self.manifest = study.manifest.model_copy(deep=True)
         self.specs: dict[str, RunSpec] = {}
@@ -110,7 +113,8 @@ class Replay:
         for trial_count, fraction in plan_rungs(len(ranking)):
             finishers: list[int] = []
             while ranking and not finishers:  # if a whole rung diverges, the next best replace it
-                entrants, ranking = sorted(ranking[:trial_count]), ranking[trial_count:]
+                entrants = sorted(ranking[:trial_count])
+                ranking = ranking[trial_count:]
                 scores = self._score_trials(configuration, entrants, fraction)
                 if scores is None:
                     self.manifest.has_further_rounds = True
@@ -219,26 +223,27 @@ class Replay:
         return evaluations if len(evaluations) == len(runs) else []
 
 
-def list_future_specs(study: Study, current: SweepManifest, is_most: bool) -> list[RunSpec]:
+def list_future_specs(study: Study, current: SweepManifest, is_upper_bound: bool) -> list[RunSpec]:
     """Return specs that cost as much as the rounds after `current`, at least or at most."""
     specs = []
     for configuration in current.configurations:
         candidate = study.candidates.get(configuration.name)
         if not candidate or configuration.have_all_trials_diverged:
             continue
-        trials, templates = configuration.trials, candidate.templates
+        trials = configuration.trials
+        templates = candidate.templates
         reached = max((fraction for trial in trials for fraction, _ in trial.runs), default=0)
         # With a seed that no stored run has, so that no checkpoint is counted as theirs.
         unused_seed = candidate.tuning_seed + 1
         for count, fraction in plan_rungs(len(templates)):
             if fraction > reached:
                 specs += [
-                    each.build_trial_spec(unused_seed, fraction - reached)
-                    for each in templates[:count]
+                    template.build_trial_spec(unused_seed, fraction - reached)
+                    for template in templates[:count]
                 ]
                 reached = fraction
         stages = configuration.seed_stages or [len(candidate.seeds)]
-        seed_count = stages[-1] if is_most and current.has_further_rounds else stages[0]
+        seed_count = stages[-1] if is_upper_bound and current.has_further_rounds else stages[0]
         chosen = next((index for index, trial in enumerate(trials) if trial.is_chosen), 0)
         specs += [templates[chosen].build_spec(unused_seed)] * (
             seed_count - len(configuration.runs)

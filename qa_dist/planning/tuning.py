@@ -110,7 +110,9 @@ def _parse_range(key: str, entry: Any, origin: str) -> Range:
         [(scale, bounds)] = entry.items()
         low, high = map(float, bounds if isinstance(bounds, list) else [])
     except (AttributeError, TypeError, ValueError):
-        scale, low, high = "", 0, 0
+        scale = ""
+        low = 0
+        high = 0
     if scale not in ("log", "linear") or not -math.inf < low < high < math.inf:
         raise InputError(
             f"{origin}: expected a list of values, {{log: [low, high]}} or "

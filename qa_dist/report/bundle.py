@@ -125,14 +125,14 @@ class _Bundler:
         target = self.bundle.get_run(source.name)
         if result := source.read_result():
             evaluations.Evaluation(source.path, result).check_files()
-            _write_record(result, target / "result.json")
-        _write_record(manifest := source.read_manifest(), target / "run.json")
-        _write_record(source.read_evaluation_request(), target / "evaluations.json")
+            _write_record(result, target.result_file)
+        _write_record(manifest := source.read_manifest(), target.manifest_file)
+        _write_record(source.read_evaluation_request(), target.evaluation_request_file)
         settings = select_public_settings(source.read_config().to_settings())
         if manifest and "pretrained" in manifest.data:
             settings["model.pretrained"] = manifest.data["pretrained"].file  # with its commit
         config_text = yaml.safe_dump(remove_directories(settings), sort_keys=False)
-        (target / "config.yaml").write_text(config_text, "utf-8")
+        target.config_file.write_text(config_text, "utf-8")
         self._copy_files(source.path, _RUN_FILES)
         for scored_set in run.configuration.test_sets.values():
             self._add_evaluation(source.get_evaluation_directory(scored_set.key))
@@ -157,7 +157,8 @@ class _Bundler:
         self._copy_files(directory, (evaluations.SCORES, *evaluations.ANSWER_FILES))
 
     def _add_sources(self) -> None:
-        launch, directory = self.launch, self.sweep.launch_file.parent
+        launch = self.launch
+        directory = self.sweep.launch_file.parent
         if launch is None or launch.files is None:
             self.missing.append(
                 "the grid, since an earlier release launched this sweep; repeat the sweep "

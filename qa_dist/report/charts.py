@@ -24,21 +24,23 @@ _EMPHASES = (  # of the first configurations; the others are grey
     {"color": "#9b4f96", "linestyle": ":", "marker": "D"},
 )
 _BACKGROUND = {"color": "#b0b4b8", "linestyle": "-", "marker": ".", "linewidth": 0.6}
-_LABEL_CHARACTERS, _LABEL_LINES, _LINE_INCHES = 44, 2, 0.135
+_LABEL_CHARACTERS = 44
+_LABEL_LINES = 2
+_LINE_INCHES = 0.135
 
 
 def draw_intervals(entries: list[Entry], set_name: str) -> Figure | None:
-    ranked = [entry for entry in entries if entry.standings[set_name].rank]
-    ranked = sorted(ranked, key=lambda entry: entry.standings[set_name].rank or 0)[:MAX_INTERVALS]
+    ranked = [entry for entry in entries if entry.ranked_rows[set_name].rank]
+    ranked = sorted(ranked, key=lambda entry: entry.ranked_rows[set_name].rank or 0)[:MAX_INTERVALS]
     if not ranked:
         return None
-    labels = [_wrap_label(f"{each.standings[set_name].rank}. {each.name}") for each in ranked]
+    labels = [_wrap_label(f"{entry.ranked_rows[set_name].rank}. {entry.name}") for entry in ranked]
     axes = _create_interval_axes(labels, f"F1 on {set_name}")
     for index, entry in enumerate(ranked):
-        standing = entry.standings[set_name]
-        seeds = [evaluation.ranking_f1 for evaluation in standing.evaluations]
-        assert standing.f1_interval
-        _draw_interval(axes, index, standing.f1, standing.f1_interval, entry.is_outside_system)
+        ranked_row = entry.ranked_rows[set_name]
+        seeds = [evaluation.ranking_f1 for evaluation in ranked_row.evaluations]
+        assert ranked_row.f1_interval
+        _draw_interval(axes, index, ranked_row.f1, ranked_row.f1_interval, entry.is_outside_system)
         axes.plot(seeds, [index] * len(seeds), "|", color="black", markersize=5, linewidth=0.5)
     return _get_figure(axes)
 
@@ -57,7 +59,7 @@ def draw_claims(rows: list[Row], margin: float) -> Figure | None:
 
 
 def draw_curves(entries: list[Entry], curves: list[Curves], key: str) -> Figure | None:
-    lines = {index: each.get_line(key) for index, each in enumerate(curves)}
+    lines = {index: curve.get_line(key) for index, curve in enumerate(curves)}
     if not (lines := {index: line for index, line in lines.items() if line[0]}):
         return None
     axes = _create_axes(entries, list(lines), "Epoch", CURVE_TITLES[key])
@@ -73,7 +75,9 @@ def draw_curves(entries: list[Entry], curves: list[Curves], key: str) -> Figure 
 def draw_cost(entries: list[Entry]) -> Figure | None:
     if not (indices := [index for index, entry in enumerate(entries) if entry.results]):
         return None
-    seconds = {i: 3600 * fmean(each.device_hours for each in entries[i].results) for i in indices}
+    seconds = {
+        i: 3600 * fmean(result.device_hours for result in entries[i].results) for i in indices
+    }
     axes = _create_axes(entries, indices, "Device time of one run", "F1 on dev", has_lines=False)
     for index, style in _iterate_styles(indices):
         point_style = {**style, "linestyle": "none", "markersize": 5, "clip_on": False}

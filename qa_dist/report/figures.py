@@ -63,16 +63,14 @@ def draw_figures(
     return {name: figure for name, figure in figures.items() if figure}
 
 
-def write_figures(leaderboard: Leaderboard, directory: Path) -> list[Path]:
+def write_figures(figure_sets: list[dict[str, Figure]], directory: Path) -> list[Path]:
     """Write each figure as PDF and SVG. With several dev sets, a name has the set's number."""
-    groups = leaderboard.group_by_dev_set()
     files = {}
+    for number, figures in enumerate(figure_sets, 1):
+        prefix = f"{number}-" if len(figure_sets) > 1 else ""
+        for (name, figure), suffix in itertools.product(figures.items(), _FILE_METADATA):
+            files[directory / f"{prefix}{name.replace('_', '-')}.{suffix}"] = figure
     with use_figure_style():
-        for number, entries in enumerate(groups, 1):
-            prefix = f"{number}-" if len(groups) > 1 else ""
-            figures = draw_figures(leaderboard, entries, list(map(Curves, entries)))
-            for (name, figure), suffix in itertools.product(figures.items(), _FILE_METADATA):
-                files[directory / f"{prefix}{name.replace('_', '-')}.{suffix}"] = figure
         for path in files:
             check_output_file(path, lambda content: _CREATOR.encode() in content)
         for path, figure in files.items():

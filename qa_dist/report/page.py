@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from qa_dist.report import charts, series
 from qa_dist.report.figures import draw_figures, render_inline_svg, use_figure_style
@@ -22,7 +23,8 @@ from qa_dist.sweep.publication import remove_directories
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
-def write_report(sweep: SweepDirectory) -> Leaderboard:
+def write_report(sweep: SweepDirectory) -> list[dict[str, Figure]]:
+    """Refresh the tables, write report.html, and return each dev set's figures by name."""
     with sweep.hold_lock("report"), use_figure_style():
         leaderboard = refresh_leaderboard(sweep)
         environment = jinja2.Environment(
@@ -35,18 +37,20 @@ def write_report(sweep: SweepDirectory) -> Leaderboard:
         environment.globals.update(
             formats=formats, sentences=sentences, charts=charts, series=series
         )
+        sections = [_build_section(leaderboard, group) for group in leaderboard.group_by_dev_set()]
         page = environment.get_template("page.html").render(
             leaderboard=leaderboard,
             margin=leaderboard.manifest.margin,
             timestamp=datetime.now().strftime("%Y-%m-%d %H:%M"),
-            sections=[_build_section(leaderboard, each) for each in leaderboard.group_by_dev_set()],
+            sections=sections,
         )
         write_text(sweep / "report.html", page)
-    return leaderboard
+    return [section["drawings"] for section in sections]
 
 
 def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, Any]:
-    configuration, names = entries[0].configuration, {entry.name for entry in entries}
+    configuration = entries[0].configuration
+    names = {entry.name for entry in entries}
     effects = [
         row for row in leaderboard.effects_table.rows if row["dataset"] == configuration.dataset
     ]
@@ -67,8 +71,9 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
             if (rows := [row for row in leaderboard.build_table(name).rows if row["name"] in names])
         },
         "published": [entry.configuration.published for entry in entries],
+        "drawings": figures,
         "figures": {name: render_inline_svg(figure) for name, figure in figures.items()},
-        "curves": [each.list_rows() for each in curves],
+        "curves": [curve.list_rows() for curve in curves],
         "effects": effects,
         "heat_maps": _build_heat_maps([entry for entry in entries if entry.dev.rank], effects),
         "scored": (scored := [entry for entry in entries if entry.dev.evaluations]),
@@ -101,7 +106,8 @@ def _build_heat_maps(entries: list[Entry], effects: list[Row]) -> list[dict[str,
             {
                 "axes": axes,
                 "levels": [
-                    sorted(set(each), key=get_level_sort_key) for each in zip(*scores, strict=True)
+                    sorted(set(axis_levels), key=get_level_sort_key)
+                    for axis_levels in zip(*scores, strict=True)
                 ],
                 "f1": {cell: fmean(values) for cell, values in scores.items()},
             }

@@ -18,16 +18,22 @@ _PASSAGE_LENGTH_RANGES = {
 }
 
 # These limit the file's size.
-_MAX_BROWSER_QUESTIONS, _MAX_BROWSER_ANSWERS, _MAX_BROWSER_CHARACTERS = 2000, 250_000, 1_500_000
+_MAX_BROWSER_QUESTIONS = 2000
+_MAX_BROWSER_ANSWERS = 250_000
+_MAX_BROWSER_CHARACTERS = 1_500_000
 
 
 class QuestionScores:
     def __init__(self, entries: list[Entry], corpus: Corpus) -> None:
-        self.entries, self.corpus = entries, corpus
+        self.entries = entries
+        self.corpus = corpus
         self.records = [corpus.get_record(example) for example in range(len(corpus))]
         self.f1 = np.stack(  # (configurations, questions), averaged over seeds
             [
-                np.mean([each.read_question_array("f1") for each in entry.dev.evaluations], axis=0)
+                np.mean(
+                    [evaluation.read_question_array("f1") for evaluation in entry.dev.evaluations],
+                    axis=0,
+                )
                 for entry in entries
             ]
         )
@@ -54,7 +60,7 @@ class QuestionScores:
         }
         return {
             title: [
-                _summarise_group(label, self.f1[:, mask])
+                _summarize_group(label, self.f1[:, mask])
                 for label, members in groups.items()
                 if (mask := members & is_scored).any()
             ]
@@ -64,8 +70,10 @@ class QuestionScores:
     def find_disagreements(self) -> dict[str, Any]:
         """Return the questions on which the first seeds' scores differ most, with every answer."""
         evaluations = [entry.dev.evaluations[0] for entry in self.entries]
-        f1 = np.stack([each.read_question_array("f1") for each in evaluations], axis=1)
-        spans = np.stack([each.read_question_array("spans") for each in evaluations], axis=1)
+        f1 = np.stack([evaluation.read_question_array("f1") for evaluation in evaluations], axis=1)
+        spans = np.stack(
+            [evaluation.read_question_array("spans") for evaluation in evaluations], axis=1
+        )
         is_disputed = (spans != spans[:, :1]).any(axis=(1, 2)) & ~np.isnan(f1[:, 0])
         disputed = np.flatnonzero(is_disputed)
         count = min(_MAX_BROWSER_QUESTIONS, _MAX_BROWSER_ANSWERS // len(evaluations))
@@ -78,7 +86,8 @@ class QuestionScores:
         }
 
         passages: dict[int, str] = {}
-        questions, character_count = [], 0
+        questions = []
+        character_count = 0
         for example, gold_span in zip(selected.tolist(), gold_spans.tolist(), strict=True):
             if (passage := int(self.corpus.passage_of[example])) not in passages:
                 if character_count > _MAX_BROWSER_CHARACTERS:
@@ -106,7 +115,7 @@ class QuestionScores:
         return {"passages": passages, "questions": questions, "total": len(disputed)}
 
 
-def _summarise_group(label: str, f1: np.ndarray) -> dict[str, Any]:
+def _summarize_group(label: str, f1: np.ndarray) -> dict[str, Any]:
     means = f1.mean(axis=1).tolist()
     return {
         "title": f"{label} ({f1.shape[1]:,})",

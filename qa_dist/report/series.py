@@ -42,7 +42,10 @@ class Curves:
         for epoch in sorted(self._lines_by_epoch):
             columns = (self._get_values(epoch, key) for key in CURVE_TITLES)
             rows.append(
-                [round(epoch, 2), *(round(fmean(each), 2) if each else None for each in columns)]
+                [
+                    round(epoch, 2),
+                    *(round(fmean(values), 2) if values else None for values in columns),
+                ]
             )
         return rows
 
@@ -53,12 +56,15 @@ class Curves:
 
 def compute_tuning_progress(entry: Entry) -> list[tuple[float, float]]:
     """Return the budget spent, in full runs, and the best F1 after each run of tuning."""
-    progress, budget, best_f1 = [], 0.0, 0.0
+    progress = []
+    budget = 0.0
+    best_f1 = 0.0
     reached_fractions: dict[int | None, float] = defaultdict(float)
     for run in sorted(entry.trial_runs, key=lambda run: run.fraction):
         if run.result:
             budget += run.fraction - reached_fractions[run.trial]
-            reached_fractions[run.trial], best_f1 = run.fraction, max(best_f1, run.result.f1)
+            reached_fractions[run.trial] = run.fraction
+            best_f1 = max(best_f1, run.result.f1)
             progress.append((budget, best_f1))
     return progress
 

@@ -20,7 +20,7 @@ def build_answers_table(leaderboard: Leaderboard, set_name: str) -> pandas.DataF
     leaderboard.get_rankings(set_name)  # which raises for an unknown name
     frames = []
     for entries in group_entries(leaderboard.entries, set_name):
-        if entries := [entry for entry in entries if entry.standings[set_name].evaluations]:
+        if entries := [entry for entry in entries if entry.ranked_rows[set_name].evaluations]:
             corpus = open_scored_corpus(leaderboard.sweep, entries[0].configuration, set_name)
             if corpus is None:
                 raise InputError(
@@ -36,9 +36,10 @@ def build_answers_table(leaderboard: Leaderboard, set_name: str) -> pandas.DataF
 def _build_frames(entries: list[Entry], set_name: str, corpus: Corpus) -> list[pandas.DataFrame]:
     key = AnswerKey(corpus, entries[0].configuration.scored_sets[set_name].scoring)
     ids, questions, golds = zip(*map(corpus.get_record, range(len(corpus))), strict=True)
-    score_text, frames = cache(key.score_text), []
+    score_text = cache(key.score_text)
+    frames = []
     for entry in entries:
-        for evaluation in entry.standings[set_name].evaluations:
+        for evaluation in entry.ranked_rows[set_name].evaluations:
             predictions = list(map(evaluation.read_predictions().get, ids))
             scores = list(map(score_text, range(len(ids)), predictions))
             em, f1 = 100 * np.array([score[:2] if score else (np.nan,) * 2 for score in scores]).T

@@ -15,10 +15,8 @@ def compare_configurations(
     leaderboard: Leaderboard, patterns: tuple[str, str], set_name: str, as_json: bool
 ) -> str:
     all_names = [entry.name for entry in leaderboard.entries]
-    names, pair = (
-        [find_name(each, all_names) for each in patterns],
-        "{!r} and {!r}".format(*patterns),
-    )
+    names = [find_name(pattern, all_names) for pattern in patterns]
+    pair = "{!r} and {!r}".format(*patterns)
     if names[0] == names[1]:
         raise InputError(f"{pair} are the same configuration")
     for ranking in leaderboard.get_rankings(set_name):
@@ -39,7 +37,8 @@ def compare_configurations(
             fields["seeds_needed"] = None
         return json.dumps(fields, indent=2)
 
-    lines, scores = [], ranking.family.scores
+    lines = []
+    scores = ranking.family.scores
     for letter, index, name in zip("AB", indices, names, strict=True):
         seeds = "no seeds" if scores.is_fixed[index] else f"seeds {scores.seed_counts[index]}"
         lines.append(f"{letter}  F1 {scores.means[index]:.2f}  {seeds}  {name}")

@@ -82,7 +82,8 @@ def print_leaderboard(
 
 
 def format_verdict(row: Row) -> str:
-    verdict, count = row.get("verdict", ""), row.get("seeds_needed")
+    verdict = row.get("verdict", "")
+    count = row.get("seeds_needed")
     if verdict == "worse":
         return f"worse (p={row['p_value']:.2g})"
     if verdict == "undecided" and "p_value" in row:

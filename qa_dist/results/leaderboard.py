@@ -70,7 +70,9 @@ def build_leaderboard(sweep: SweepDirectory) -> Leaderboard:
     manifest = sweep.read_manifest()
     runs = read_runs(sweep, manifest)
     entries = build_entries(sweep, manifest, runs)
-    set_names = dict.fromkeys(name for each in manifest.configurations for name in each.scored_sets)
+    set_names = dict.fromkeys(
+        name for configuration in manifest.configurations for name in configuration.scored_sets
+    )
     rankings = {name: rank_entries(entries, name, manifest.margin) for name in set_names}
     ordered_entries = [entry for group in group_entries(entries, "dev") for entry in group]
     return Leaderboard(sweep, manifest, runs, ordered_entries, rankings)

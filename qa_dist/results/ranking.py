@@ -16,7 +16,7 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
 @dataclass
-class Standing:
+class RankedRow:
     """A configuration on one data set. It is ranked once all its runs are scored there."""
 
     evaluations: list[Evaluation] = field(default_factory=list)
@@ -37,10 +37,14 @@ class Standing:
             return self.comparison.verdict
         return "best" if self.rank else None
 
-    def get_merit(self) -> tuple[bool, float, float]:
+    def get_sort_key(self) -> tuple[bool, float, float]:
         if not self.evaluations:
             return False, -1, -1
-        return self.is_complete, self.f1, fmean(each.scores.em for each in self.evaluations)
+        return (
+            self.is_complete,
+            self.f1,
+            fmean(evaluation.scores.em for evaluation in self.evaluations),
+        )
 
 
 @dataclass
@@ -50,7 +54,9 @@ class Entry:
     configuration: Configuration
     runs: list[Run]  # one for each seed
     trial_runs: list[Run]
-    standings: dict[str, Standing] = field(default_factory=lambda: defaultdict(Standing))  # by set
+    ranked_rows: dict[str, RankedRow] = field(
+        default_factory=lambda: defaultdict(RankedRow)
+    )  # by set
     same_runs_as: str | None = None  # the entry that stands for it in comparisons
 
     @property
@@ -58,8 +64,8 @@ class Entry:
         return self.configuration.name
 
     @property
-    def dev(self) -> Standing:
-        return self.standings["dev"]
+    def dev(self) -> RankedRow:
+        return self.ranked_rows["dev"]
 
     @property
     def is_outside_system(self) -> bool:
@@ -99,7 +105,10 @@ class Ranking:
 
 
 def build_entries(sweep: SweepDirectory, manifest: SweepManifest, runs: list[Run]) -> list[Entry]:
-    entries = {each.name: Entry(each, [], []) for each in manifest.configurations}
+    entries = {
+        configuration.name: Entry(configuration, [], [])
+        for configuration in manifest.configurations
+    }
     for run in runs:
         if entry := entries.get(run.configuration.name):  # a launcher may have changed the grid
             (entry.runs if run.trial is None else entry.trial_runs).append(run)
@@ -117,11 +126,11 @@ def build_entries(sweep: SweepDirectory, manifest: SweepManifest, runs: list[Run
             else:
                 directories = (run.directory for run in entry.runs)
                 evaluations = [
-                    read_evaluation(each.get_evaluation_directory(scored_set.key))
-                    for each in directories
+                    read_evaluation(directory.get_evaluation_directory(scored_set.key))
+                    for directory in directories
                 ]
             is_complete = bool(evaluations) and all(evaluations)
-            entry.standings[set_name] = Standing(list(filter(None, evaluations)), is_complete)
+            entry.ranked_rows[set_name] = RankedRow(list(filter(None, evaluations)), is_complete)
     return list(entries.values())
 
 
@@ -132,7 +141,7 @@ def group_entries(entries: list[Entry], set_name: str) -> list[list[Entry]]:
         if scored_set := entry.configuration.scored_sets.get(set_name):
             groups[scored_set.key].append(entry)
     return [
-        sorted(group, key=lambda entry: entry.standings[set_name].get_merit(), reverse=True)
+        sorted(group, key=lambda entry: entry.ranked_rows[set_name].get_sort_key(), reverse=True)
         for group in groups.values()
     ]
 
@@ -141,7 +150,7 @@ def rank_entries(entries: list[Entry], set_name: str, margin: float) -> list[Ran
     """Rank each group of complete entries on this set, and fill in their ranks and verdicts."""
     rankings = []
     for group in group_entries(entries, set_name):
-        if complete := [entry for entry in group if entry.standings[set_name].is_complete]:
+        if complete := [entry for entry in group if entry.ranked_rows[set_name].is_complete]:
             rankings.append(_compare_with_best(complete, set_name, margin))
     return rankings
 
@@ -150,7 +159,7 @@ def _compare_with_best(entries: list[Entry], set_name: str, margin: float) -> Ra
     names = {entry.name for entry in entries}
     distinct = [entry for entry in entries if entry.same_runs_as not in names]
     indices = {entry.name: index for index, entry in enumerate(distinct)}
-    rows = [(entry.configuration, entry.standings[set_name].evaluations) for entry in distinct]
+    rows = [(entry.configuration, entry.ranked_rows[set_name].evaluations) for entry in distinct]
     scores = pair_scores(rows, set_name)
     stages = [entry.configuration.seed_stages for entry in distinct]
     family = Family.of_leaderboard(scores, stages, margin)
@@ -158,10 +167,10 @@ def _compare_with_best(entries: list[Entry], set_name: str, margin: float) -> Ra
         if entry.name not in indices and entry.same_runs_as:
             indices[entry.name] = indices[entry.same_runs_as]
         index = indices[entry.name]
-        standing = entry.standings[set_name]
-        standing.rank = index + 1
-        standing.f1_interval = scores.estimate_mean(index).clipped_interval
+        ranked_row = entry.ranked_rows[set_name]
+        ranked_row.rank = index + 1
+        ranked_row.f1_interval = scores.estimate_mean(index).clipped_interval
         if index > 0:
-            standing.comparison = family.compare(index, 0)
-            standing.missing_seed_count = family.count_missing_seeds(standing.comparison)
+            ranked_row.comparison = family.compare(index, 0)
+            ranked_row.missing_seed_count = family.count_missing_seeds(ranked_row.comparison)
     return Ranking(entries, family, indices)

@@ -100,7 +100,8 @@ def describe_ranking(rows: list[Row], margin: float, is_provisional: bool) -> li
 
 def list_caveats(leaderboard: Leaderboard) -> list[str]:
     """Return the limitations to display with the table."""
-    caveats, rows = [], leaderboard.table.rows
+    caveats = []
+    rows = leaderboard.table.rows
     if leaderboard.is_provisional:
         caveats.append("The sweep is not finished, so ranks and verdicts are provisional.")
     if any(row["seeds"] == 1 and "rank" in row for row in rows):
@@ -125,7 +126,7 @@ def list_caveats(leaderboard: Leaderboard) -> list[str]:
     for set_name in leaderboard.test_set_names:
         for ranking in leaderboard.rankings[set_name]:
             for entry in ranking.entries:
-                if entry.dev.rank == 1 and entry.standings[set_name].verdict == "worse":
+                if entry.dev.rank == 1 and entry.ranked_rows[set_name].verdict == "worse":
                     winner = ranking.entries[0].name
                     caveats.append(
                         f"{entry.name} is best on dev, but worse than {winner} on {set_name}."

@@ -8,12 +8,23 @@ from qa_dist.sweep.run import Run
 def build_tuning_table(entries: list[Entry]) -> Table:
     rows = [row for entry in entries for row in _list_trials(entry)]
     tuned_keys = list(dict.fromkeys(key for row in rows for key in row if "." in key))
-    figures = "status", "f1", "em", "fraction", "steps", "dataset", "scoring", "folder", "error"
-    return Table(["name", "trial", *tuned_keys, *figures], rows)
+    result_columns = (
+        "status",
+        "f1",
+        "em",
+        "fraction",
+        "steps",
+        "dataset",
+        "scoring",
+        "folder",
+        "error",
+    )
+    return Table(["name", "trial", *tuned_keys, *result_columns], rows)
 
 
 def _list_trials(entry: Entry) -> list[Row]:
-    configuration, rows = entry.configuration, []
+    configuration = entry.configuration
+    rows = []
     for index, trial in enumerate(configuration.trials):
         row = {"name": entry.name, "trial": index + 1, **trial.values}
         if trial.error:

@@ -24,8 +24,11 @@ if TYPE_CHECKING:  # the leaderboard reads these files, and needs no corpus
     from qa_dist.runs.scored_answers import ScoredAnswers
 
 
-PREDICTIONS, QUESTION_SCORES, SCORES = "predictions.json", "questions.npz", "scores.json"
-PASSAGE_SCORES, CROSS_FIT_SCORES = "passages.npy", "cross-fit.npy"
+PREDICTIONS = "predictions.json"
+QUESTION_SCORES = "questions.npz"
+SCORES = "scores.json"
+PASSAGE_SCORES = "passages.npy"
+CROSS_FIT_SCORES = "cross-fit.npy"
 ANSWER_FILES = PREDICTIONS, QUESTION_SCORES, PASSAGE_SCORES, CROSS_FIT_SCORES
 
 

@@ -18,11 +18,12 @@ class Lease:
     """Creating one revokes all earlier ones."""
 
     def __init__(self, run: RunDirectory) -> None:
-        self._run, self._owner = run, _Owner(token=secrets.token_hex(8))
-        self._owner.write(run / ".owner")
+        self._run = run
+        self._owner = _Owner(token=secrets.token_hex(8))
+        self._owner.write(run.lease_file)
 
     def check(self) -> None:
-        owner = _Owner.read_if_valid(self._run / ".owner")
+        owner = _Owner.read_if_valid(self._run.lease_file)
         if owner is None:
             raise LostOwnershipError(f"{self._run.path} was moved or deleted during training")
         if owner != self._owner:

@@ -14,7 +14,8 @@ from qa_dist.config.settings import read_yaml, require_mapping
 from qa_dist.errors import InputError
 
 GPU_LOAD_VARIABLE = "QA_DIST_GPU_LOAD_FILE"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _DEEPSPEED_OPTIONS = {
     "ACCELERATE_DEEPSPEED_ZERO_STAGE": "train.zero_stage",
     "ACCELERATE_GRADIENT_CLIPPING": "train.clip",

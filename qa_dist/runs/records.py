@@ -43,7 +43,7 @@ class MetricsLine(Record):
     train_em: float | None = None
     train_f1: float | None = None
 
-    def get_figures(self) -> dict[str, float]:
+    def get_metrics(self) -> dict[str, float]:
         return self.model_dump(exclude={"step"}, exclude_none=True)
 
 
@@ -65,6 +65,11 @@ class EvaluationRequest(Record):
     """evaluations.json, written by a launcher: the test sets that the run must answer."""
 
     sets: dict[str, EncodedFile] = Field(default_factory=dict)  # by name
+
+    @property
+    def contents(self) -> dict[str, tuple[str, str]]:
+        """Return what identifies each set, without its path, which differs in a moved sweep."""
+        return {name: (file.content, file.comparison_key) for name, file in self.sets.items()}
 
 
 class EvaluationResult(Record):

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 
-from qa_dist.data.encoded_file import PreparedData, get_test_sets
+from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.runs import evaluations
-from qa_dist.runs.records import EvaluationRequest, RunManifest, RunResult, TrainingSummary
+from qa_dist.runs.records import RunManifest, RunResult, Scores, TrainingSummary
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.scored_answers import AnswerKey, ScoredAnswers, ScoredPredictions
 from qa_dist.scoring.cross_fit import CrossFit
@@ -17,17 +17,10 @@ def write_result_files(
     run: RunDirectory,
     dev: ScoredAnswers,
     cross_fit: CrossFit | None,
-    test: ScoredAnswers | None,
     summary: TrainingSummary,
 ) -> RunResult:
-    manifest = RunManifest.read(run / "run.json")
+    manifest = RunManifest.read(run.manifest_file)
     fields = dev.summarise_scores().model_dump() | summary.model_dump()
-    if test:
-        file = manifest.data["test"]
-        write_text(run.test_predictions_file, json.dumps(test.get_predictions()))
-        directory = run.get_evaluation_directory(file.comparison_key)
-        if scores := evaluations.write_evaluation(directory, test, file.has_answers):
-            fields |= {"test_em": scores.em, "test_f1": scores.f1, "test_avna": scores.avna}
     evaluations.write_answer_files(run.path, dev)
     if cross_fit:
         _, question_counts = evaluations.sum_by_passage(dev)
@@ -40,16 +33,19 @@ def write_result_files(
     return result
 
 
-def request_evaluations(run: RunDirectory, data: PreparedData) -> bool:
-    """Record the test sets that the run must score, and return whether they have changed.
-
-    It is safe while the run trains.
-    """
-    request = EvaluationRequest(sets=get_test_sets(data))
-    has_changed = _list_contents(request) != _list_contents(run.read_evaluation_request())
-    if has_changed:
-        request.write(run / "evaluations.json")
-    return has_changed
+def write_test_set_files(
+    run: RunDirectory, name: str, file: EncodedFile, answers: ScoredAnswers
+) -> Scores | None:
+    """Write a finished run's evaluation. That of `data.test` is also in the run's own files."""
+    result = run.read_result()
+    if result and name == "test" and "test" in result.data:
+        write_text(run.test_predictions_file, json.dumps(answers.get_predictions()))
+        if file.has_answers:
+            scores = answers.summarise_scores()
+            fields = {"test_em": scores.em, "test_f1": scores.f1, "test_avna": scores.avna}
+            run.write_result(result.model_copy(update=fields))
+    directory = run.get_evaluation_directory(file.comparison_key)
+    return evaluations.write_evaluation(directory, answers, file.has_answers)
 
 
 def repair_evaluations(run: RunDirectory, data: PreparedData) -> None:
@@ -64,8 +60,3 @@ def repair_evaluations(run: RunDirectory, data: PreparedData) -> None:
             key = AnswerKey(file.open_corpus(), file.scoring)
             answers = ScoredPredictions.from_texts(key, json.loads(stored.read_bytes()))
             evaluations.write_evaluation(directory, answers, file.has_answers)
-
-
-def _list_contents(request: EvaluationRequest) -> dict[str, tuple[str, str]]:
-    """Return what identifies each set, without the paths, which differ once a sweep has moved."""
-    return {name: (file.content, file.comparison_key) for name, file in request.sets.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qa_dist.config.schema import FORMAT_1_SETTINGS, Config
 from qa_dist.config.settings import build_config, dump_config, flatten_settings, read_yaml
-from qa_dist.data.encoded_file import EncodedFile, PreparedData
+from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.runs.identity import Identity
 from qa_dist.runs.records import (
     EvaluationRequest,
@@ -31,6 +31,16 @@ class RunSpec:
 
 
 @dataclass(frozen=True)
+class _Entry:
+    """A descriptor for the path of a file or directory in a run's directory."""
+
+    name: str
+
+    def __get__(self, run: "RunDirectory", _: type) -> Path:
+        return run.path / self.name
+
+
+@dataclass(frozen=True)
 class RunDirectory:
     path: Path
 
@@ -41,27 +51,22 @@ class RunDirectory:
     def name(self) -> str:
         return self.path.name
 
-    @property
-    def lock_file(self) -> Path:
-        """Return the lock of the one process that may train here."""
-        return self / ".lock"
-
-    @property
-    def divergence_marker(self) -> Path:
-        """Return the file that marks divergence, which unlike other failures is due to settings."""
-        return self / "diverged"
-
-    @property
-    def cancel_marker(self) -> Path:
-        return self / "cancelled"
-
-    @property
-    def model_directory(self) -> Path:
-        return self / "model"
-
-    @property
-    def test_predictions_file(self) -> Path:
-        return self / "test-predictions.json"
+    config_file = _Entry("config.yaml")
+    manifest_file = _Entry("run.json")
+    result_file = _Entry("result.json")
+    progress_file = _Entry("progress.json")
+    metrics_file = _Entry("metrics.jsonl")
+    evaluation_request_file = _Entry("evaluations.json")
+    assignment_file = _Entry("job.json")
+    lease_file = _Entry(".owner")
+    attempts_directory = _Entry("attempts")
+    checkpoints_directory = _Entry("checkpoints")
+    logs_directory = _Entry("logs")
+    model_directory = _Entry("model")
+    test_predictions_file = _Entry("test-predictions.json")
+    cancel_marker = _Entry("cancelled")
+    divergence_marker = _Entry("diverged")  # the one failure that is due to the settings
+    lock_file = _Entry(".lock")  # held by the one process that may train here
 
     @property
     def has_weights(self) -> bool:
@@ -92,34 +97,43 @@ class RunDirectory:
             key = "model.pretrained" if role == "pretrained" else f"data.{role}"
             settings[key] = names if len(names) > 1 else names[0]
         config = build_config(settings)
-        write_text(self / "config.yaml", dump_config(config))
+        write_text(self.config_file, dump_config(config))
         identity = spec.identity.model_dump()
         manifest = RunManifest(**identity, data=spec.data, predecessors=list(predecessors))
-        manifest.write(self / "run.json")
+        manifest.write(self.manifest_file)
+        self.request_evaluations(spec.data)
+
+    def request_evaluations(self, data: PreparedData) -> bool:
+        """Record the test sets to score, even during training. Return whether they have changed."""
+        request = EvaluationRequest(sets=get_test_sets(data))
+        has_changed = request.contents != self.read_evaluation_request().contents
+        if has_changed:
+            request.write(self.evaluation_request_file)
+        return has_changed
 
     def read_config(self) -> Config:
-        path = self / "config.yaml"
+        path = self.config_file
         return build_config(FORMAT_1_SETTINGS | flatten_settings(read_yaml(path), path))
 
     def read_manifest(self) -> RunManifest | None:
-        return RunManifest.read_if_valid(self / "run.json")
+        return RunManifest.read_if_valid(self.manifest_file)
 
     def read_spec(self) -> RunSpec:
-        manifest = RunManifest.read(self / "run.json")
+        manifest = RunManifest.read(self.manifest_file)
         return RunSpec(self.read_config(), manifest.data, manifest)
 
     def read_result(self) -> RunResult | None:
         """Return None also for a corrupt file, so that the run resumes and rewrites it."""
-        return RunResult.read_if_valid(self / "result.json")
+        return RunResult.read_if_valid(self.result_file)
 
     def write_result(self, result: RunResult) -> None:
-        result.write(self / "result.json")
+        result.write(self.result_file)
 
     def remove_result(self) -> None:
-        """Remove the result and the evaluations, since further training changes the kept weights."""
+        """Remove the result and the evaluations, since further training changes the weights."""
         remove_atomically(self / "evaluations")
-        for name in ("test-predictions.json", "result.json"):
-            (self / name).unlink(missing_ok=True)
+        self.test_predictions_file.unlink(missing_ok=True)
+        self.result_file.unlink(missing_ok=True)
 
     def get_evaluation_directory(self, comparison_key: str) -> Path:
         return self / "evaluations" / comparison_key
@@ -129,7 +143,7 @@ class RunDirectory:
         return EvaluationResult.read_if_valid(path) is not None
 
     def read_evaluation_request(self) -> EvaluationRequest:
-        return EvaluationRequest.read_if_valid(self / "evaluations.json") or EvaluationRequest()
+        return EvaluationRequest.read_if_valid(self.evaluation_request_file) or EvaluationRequest()
 
     def list_pending_sets(self) -> dict[str, EncodedFile]:
         """Return the requested test sets that are not answered yet, by name."""
@@ -137,37 +151,37 @@ class RunDirectory:
         return {name: file for name, file in sets if not self.has_evaluation(file.comparison_key)}
 
     def read_progress(self) -> Progress:
-        return Progress.read_if_valid(self / "progress.json") or Progress()
+        return Progress.read_if_valid(self.progress_file) or Progress()
 
     def write_progress(self, progress: Progress) -> None:
-        progress.write(self / "progress.json")
+        progress.write(self.progress_file)
 
     def read_metrics(self, only_evaluations: bool = False) -> list[MetricsLine]:
         lines = []
         # A run that has not started has no file, and a running one may be writing its last line.
         with suppress(FileNotFoundError, ValueError):
-            for text in (self / "metrics.jsonl").read_text().splitlines():
+            for text in self.metrics_file.read_text().splitlines():
                 if not only_evaluations or "dev_f1" in text:
                     lines.append(MetricsLine.model_validate_json(text))
         return lines
 
     def write_metrics(self, lines: list[MetricsLine]) -> None:
-        write_text(self / "metrics.jsonl", "".join(map(_format_metrics, lines)))
+        write_text(self.metrics_file, "".join(map(_format_metrics, lines)))
 
     def append_metrics(self, line: MetricsLine) -> None:
         check_write_guards()
-        with (self / "metrics.jsonl").open("a") as file:
+        with self.metrics_file.open("a") as file:
             file.write(_format_metrics(line))
 
     def get_log_file(self, rank: int) -> Path:
-        return self / "logs" / f"rank-{rank}.log"
+        return self.logs_directory / f"rank-{rank}.log"
 
     def get_checkpoint_path(self, step: int) -> Path:
-        return self / "checkpoints" / f"step-{step:09d}"
+        return self.checkpoints_directory / f"step-{step:09d}"
 
     def list_checkpoints(self) -> list[Path]:
         """Return the checkpoint directories, newest first."""
-        return sorted((self / "checkpoints").glob("step-*"), reverse=True)
+        return sorted(self.checkpoints_directory.glob("step-*"), reverse=True)
 
     def get_saved_step(self) -> int:
         return max(map(parse_checkpoint_step, self.list_checkpoints()), default=0)

@@ -12,7 +12,7 @@ from qa_dist.runs.evaluations import ANSWER_FILES
 from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import get_run_id_settings
 from qa_dist.runs.process import read_launcher_settings
-from qa_dist.runs.result_files import repair_evaluations, request_evaluations
+from qa_dist.runs.result_files import repair_evaluations
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import Schedule, resolve_warmup
 
@@ -69,11 +69,11 @@ def claim_output_directory(run: RunDirectory, spec: RunSpec) -> None:
     if run.read_result() is None:
         run.create(spec)
     repair_evaluations(run, spec.data)
-    request_evaluations(run, spec.data)
+    run.request_evaluations(spec.data)
 
 
 def _check_no_outputs(run: RunDirectory) -> None:
-    if (run / "run.json").exists():
+    if run.manifest_file.exists():
         raise InputError(f"{run / 'run.json'} is damaged, so the run is unknown; change --out")
     existing = {path.name for pattern in _OUTPUT_PATTERNS for path in run.path.glob(pattern)}
     if run.lock_file.exists():  # a first start that was killed may have written the config
@@ -83,6 +83,7 @@ def _check_no_outputs(run: RunDirectory) -> None:
 
 
 def _describe_difference(stored_config: Config, config: Config) -> str:
-    stored, requested = get_run_id_settings(stored_config), get_run_id_settings(config)
+    stored = get_run_id_settings(stored_config)
+    requested = get_run_id_settings(config)
     keys = sorted(key for key in stored | requested if stored.get(key) != requested.get(key))
     return ", ".join(f"{key}={stored.get(key)}" for key in keys) or "other data"

@@ -82,11 +82,16 @@ class PairedScores:
             (sums - scores[:, None] * question_counts) / total_count
             for sums, scores in zip(passage_sums, self.run_scores, strict=True)
         ]
-        self._mean_passage_residuals = np.stack([each.mean(axis=0) for each in passage_residuals])
+        self._mean_passage_residuals = np.stack(
+            [residuals.mean(axis=0) for residuals in passage_residuals]
+        )
         # The seed variance and the question variance both include the seed-by-passage
         # interaction. It is subtracted from the question variance to avoid double counting.
         self._seed_passage_interaction_variance = np.array(
-            [each.var(axis=0).sum() / max(len(each) - 1, 1) for each in passage_residuals]
+            [
+                residuals.var(axis=0).sum() / max(len(residuals) - 1, 1)
+                for residuals in passage_residuals
+            ]
         )
         sample_variances = np.array(
             [scores.var(ddof=1) if len(scores) > 1 else 0 for scores in self.run_scores]
@@ -107,7 +112,8 @@ class PairedScores:
         With `min_seed_count`, it is what further seeds would give if they changed no mean or
         variance.
         """
-        indices, weights = np.array(list(weight_by_index)), np.array(list(weight_by_index.values()))
+        indices = np.array(list(weight_by_index))
+        weights = np.array(list(weight_by_index.values()))
         passage_count = self._mean_passage_residuals.shape[1]
         residuals = weights @ self._mean_passage_residuals[indices]
         interaction_variance = weights**2 @ self._seed_passage_interaction_variance[indices]
@@ -125,7 +131,8 @@ class PairedScores:
             [question_variance, seed_variances[~is_unpooled].sum(), *seed_variances[is_unpooled]]
         )
         degrees = np.array([passage_count - 1, pooled_degrees, *unpooled_degrees[is_unpooled]])
-        variance, degrees_of_freedom = components.sum(), 1.0
+        variance = components.sum()
+        degrees_of_freedom = 1.0
         if variance:
             degrees_of_freedom = variance**2 / (components**2 / degrees.clip(min=1)).sum()
         biases = weights * [self.systems[index].selection_bound for index in indices]

@@ -76,7 +76,8 @@ class Family:
 
     def estimate_settling_probability(self, comparison: Comparison) -> float:
         """Return the predictive power: the chance of a verdict once both have all their seeds."""
-        pair, now = (comparison.first, comparison.second), comparison.difference
+        pair = (comparison.first, comparison.second)
+        now = comparison.difference
         count = max(max(self.seed_stages[index], default=0) for index in pair)
         final = self.scores.estimate_difference(*pair, min_seed_count=count)
         lower, upper = self._get_thresholds(final, self._get_error_share(*pair, count))

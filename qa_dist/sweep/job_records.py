@@ -18,8 +18,8 @@ from qa_dist.storage import Record, RelativePath
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 # A deferred attempt ran out of GPU memory among packed runs, and is repeated with fewer of them.
-Outcome = Literal["failed", "crashed", "deferred", "stopped", "paused", "finished", "running"]
-_OUTCOMES_BY_SEVERITY = get_args(Outcome)
+AttemptResult = Literal["failed", "crashed", "deferred", "stopped", "paused", "finished", "running"]
+_RESULTS_BY_SEVERITY = get_args(AttemptResult)
 
 JobPhase = Literal[
     "pending",
@@ -80,7 +80,7 @@ class JobSubmission(Record):
         self.save(sweep)
         for index, names in enumerate(self.jobs):
             for run in map(sweep.get_run, names):
-                JobAssignment(token=self.token, index=index).write(run / "job.json")
+                JobAssignment(token=self.token, index=index).write(run.assignment_file)
                 run.cancel_marker.unlink(missing_ok=True)
 
 
@@ -105,17 +105,19 @@ class Attempt(Record):
     number: int  # within that restart
     node: int
     from_step: int
-    outcome: Outcome = "running"
+    outcome: AttemptResult = "running"
     cause: str = ""
     progressed: bool = False
     ended: float = 0
 
     def save(self, run: RunDirectory) -> None:
         name = f"{self.token}.{self.restart}.{self.number}.{self.node}.json"
-        self.write(run / "attempts" / name)
+        self.write(run.attempts_directory / name)
 
-    def record_end(self, run: RunDirectory, outcome: Outcome, cause: str = "") -> None:
-        self.outcome, self.cause, self.ended = outcome, cause, time.time()
+    def record_end(self, run: RunDirectory, outcome: AttemptResult, cause: str = "") -> None:
+        self.outcome = outcome
+        self.cause = cause
+        self.ended = time.time()
         self.progressed = run.get_saved_step() > self.from_step
         self.save(run)
 
@@ -159,7 +161,7 @@ def read_failure_cause(sweep: SweepDirectory, run: RunDirectory) -> str | None:
 
 
 def read_assignment(run: RunDirectory) -> JobAssignment | None:
-    return JobAssignment.read_if_valid(run / "job.json")
+    return JobAssignment.read_if_valid(run.assignment_file)
 
 
 def get_abort_file(sweep: SweepDirectory, submission: JobSubmission) -> Path:
@@ -173,9 +175,9 @@ def read_attempts(run: RunDirectory, token: str) -> list[Attempt]:
     The most severe view counts, and of those the earliest, because one rank's death makes the
     others fail too.
     """
-    files = (run / "attempts").glob(f"{token}.*.json")
+    files = run.attempts_directory.glob(f"{token}.*.json")
     views = [view for view in map(Attempt.read_if_valid, files) if view]
-    views.sort(key=lambda view: (_OUTCOMES_BY_SEVERITY.index(view.outcome), view.ended))
+    views.sort(key=lambda view: (_RESULTS_BY_SEVERITY.index(view.outcome), view.ended))
     views.sort(key=_get_attempt_key)
     return [next(group) for _, group in itertools.groupby(views, _get_attempt_key)]
 

@@ -100,7 +100,8 @@ def read_runs(
         assignment = job_records.read_assignment(directory)
         submission = find_submission(assignment.token) if assignment else None
         job_index = assignment.index if assignment else 0
-        result, facts = directory.read_result(), RunFacts()
+        result = directory.read_result()
+        facts = RunFacts()
         if submission and not _is_finished(run, result):
             job = get_job_status(submission, job_index)
             facts = _read_job_facts(sweep, directory, submission, job)
@@ -139,7 +140,9 @@ def _is_finished(run: Run, result: RunResult | None) -> bool:
     if run.trial is not None:
         return bool(result or run.trial_error or run.directory.divergence_marker.exists())
     test_sets = run.configuration.test_sets.values()
-    return result is not None and all(run.directory.has_evaluation(each.key) for each in test_sets)
+    return result is not None and all(
+        run.directory.has_evaluation(scored_set.key) for scored_set in test_sets
+    )
 
 
 def _read_job_facts(

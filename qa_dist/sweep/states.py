@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from qa_dist.sweep.job_records import JobStatus, Outcome
+from qa_dist.sweep.job_records import AttemptResult, JobStatus
 
 # In order of precedence: a configuration shows the first that any of its runs has.
 State = Literal["failed", "running", "stopping", "queued", "cancelled", "stopped", "new", "done"]
@@ -15,7 +15,7 @@ ACTIVE_STATES = ("running", "stopping", "queued")
 class RunFacts:
     is_finished: bool = False
     job: JobStatus | None = None  # None if the run was never submitted from this sweep
-    last_outcome: Outcome | None = None  # of its attempts in that job
+    last_outcome: AttemptResult | None = None  # of its attempts in that job
     failure_cause: str | None = None  # set once it has no retry left
     is_cancelled: bool = False
     is_aborted: bool = False
@@ -23,7 +23,8 @@ class RunFacts:
 
 def classify_run_state(facts: RunFacts) -> tuple[State, str]:
     """Return the run's state and its cause."""
-    job, last_outcome = facts.job, facts.last_outcome
+    job = facts.job
+    last_outcome = facts.last_outcome
     if facts.is_finished:
         return "done", ""
     if job is None:

@@ -66,7 +66,7 @@ class SweepDirectory:
     def remove_abandoned_files(self, inactive_runs: Sequence[RunDirectory]) -> None:
         remove_staging_paths(self.path, self / "jobs")
         for run in inactive_runs:
-            remove_staging_paths(run.path, run / "attempts")
+            remove_staging_paths(run.path, run.attempts_directory)
 
     def archive_paths(self, paths: Sequence[Path]) -> None:
         """Move these files or directories of the sweep to a new directory under replaced/."""

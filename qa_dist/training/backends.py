@@ -44,7 +44,8 @@ class Backend:
         expected_world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.accelerator = self._create_accelerator()
         self.device = self.accelerator.device if self.on_gpu else torch.device("cpu")
-        self.rank, self.world_size = self.accelerator.process_index, self.accelerator.num_processes
+        self.rank = self.accelerator.process_index
+        self.world_size = self.accelerator.num_processes
         if self.world_size != expected_world_size:
             raise InputError(
                 f"{expected_world_size} processes were started, but {self.world_size} joined"

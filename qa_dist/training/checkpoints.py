@@ -25,7 +25,9 @@ class Checkpointer:
     """`save` and `resume` are called on all ranks."""
 
     def __init__(self, run: RunDirectory, step: Step, backend: Backend) -> None:
-        self.run, self.step, self.backend = run, step, backend
+        self.run = run
+        self.step = step
+        self.backend = backend
         self._saved_at = time.monotonic()
 
     @property
@@ -33,7 +35,8 @@ class Checkpointer:
         return time.monotonic() - self._saved_at >= 60 * self.step.config.checkpoint_minutes
 
     def save(self, state: TrainingState) -> None:
-        backend, target = self.backend, self.run.get_checkpoint_path(state.step)
+        backend = self.backend
+        target = self.run.get_checkpoint_path(state.step)
         if backend.rank != 0:
             self.step.save(backend.gather(None)[0])
             backend.wait_for_ranks()
@@ -83,7 +86,7 @@ class Checkpointer:
             raise RunError(f"every checkpoint in {parent} is damaged; remove it to start over")
 
         candidates = []
-        for name in RunManifest.read(self.run / "run.json").predecessors:
+        for name in RunManifest.read(self.run.manifest_file).predecessors:
             candidates += RunDirectory(self.run.path.parent / name).list_checkpoints()
         for checkpoint in sorted(candidates, key=parse_checkpoint_step, reverse=True):
             fits_ranks = count_shards(checkpoint) in (0, self.backend.world_size)

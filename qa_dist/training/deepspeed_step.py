@@ -31,7 +31,9 @@ class DeepSpeedStep(Step):
             groups = [
                 {
                     "params": [
-                        each for each in self.parameters if is_decayed(each) == is_group_decayed
+                        parameter
+                        for parameter in self.parameters
+                        if is_decayed(parameter) == is_group_decayed
                     ],
                     "weight_decay": self.config.weight_decay if is_group_decayed else 0,
                 }

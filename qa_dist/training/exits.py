@@ -21,13 +21,17 @@ _ALLOCATION_ERRORS = ("CUDA error: out of memory", "[CUDA]: out of memory", "STA
 def run_and_exit(function: Callable[[], ExitStatus], is_supervised: bool = True) -> NoReturn:
     """Call `function` and exit, with any failure's cause as the last line of the log."""
     try:
-        status, cause = function(), None
+        status = function()
+        cause = None
     except InputError as error:
-        status, cause = ExitStatus.BAD_INPUT, str(error)
+        status = ExitStatus.BAD_INPUT
+        cause = str(error)
     except LostOwnershipError as error:  # not a failure of the run, which may continue elsewhere
-        status, cause = ExitStatus.STOPPED, str(error)
+        status = ExitStatus.STOPPED
+        cause = str(error)
     except RunError as error:
-        status, cause = ExitStatus.FAILED, str(error)
+        status = ExitStatus.FAILED
+        cause = str(error)
     except Exception as error:
         status, cause = _diagnose_exception(error)
         if not is_supervised:

@@ -12,7 +12,7 @@ from qa_dist.model.precision import autocast
 from qa_dist.model.recurrence import BiRNN
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.training.capture import GraphExecutor
-from qa_dist.training.probe import Verdict
+from qa_dist.training.probe import ProbeResult
 from qa_dist.training.step import DataParallelStep
 
 # Of the relative error against fp32: several times what rounding causes.
@@ -32,10 +32,10 @@ def configure_gpu(is_pretrained: bool = False) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def check_kernel(kind: str, precision: str, batch_size: int, device: torch.device) -> Verdict:
+def check_kernel(kind: str, precision: str, batch_size: int, device: torch.device) -> ProbeResult:
     error, speedup = measure_kernel(kind, precision, batch_size, device)
     detail = f"relative error {error:.1e}, {speedup:.1f}× cuDNN's speed"
-    return Verdict(
+    return ProbeResult(
         matches=error < KERNEL_TOLERANCES[precision], is_faster=speedup > 1, detail=detail
     )
 
@@ -73,7 +73,7 @@ def check_capture(
     prepare_step: Callable[[DataParallelStep], None],
     precision: str,
     device: torch.device,
-) -> Verdict:
+) -> ProbeResult:
     """Take the run's first steps captured and not, and require weights with equal bits."""
     configure_gpu(is_pretrained=bool(spec.config.model.pretrained))
     torch.cuda.set_device(device)
@@ -86,11 +86,12 @@ def check_capture(
         seconds = _measure_seconds(lambda: [step.run(index) for index in range(_STEP_COUNT)])
         return step.weights.nan_to_num(), seconds
 
-    (expected, eager_seconds), (actual, captured_seconds) = train(False), train(True)
+    (expected, eager_seconds) = train(False)
+    (actual, captured_seconds) = train(True)
     difference = (actual - expected).abs().max().item()
     speedup = eager_seconds / captured_seconds
     detail = f"weights differ by {difference:.1g}, {speedup:.1f}× the uncaptured speed"
-    return Verdict(matches=difference == 0, is_faster=speedup > 1, detail=detail)
+    return ProbeResult(matches=difference == 0, is_faster=speedup > 1, detail=detail)
 
 
 def _measure_seconds(work: Callable[[], object]) -> float:

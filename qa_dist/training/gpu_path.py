@@ -22,32 +22,34 @@ from qa_dist.runs.run_directory import RunSpec
 from qa_dist.storage import get_cache_root, hash_value
 from qa_dist.training.capture import GraphExecutor
 from qa_dist.training.gpu_checks import check_capture, check_kernel
-from qa_dist.training.probe import Check, Verdict, get_verdict
+from qa_dist.training.probe import Check, ProbeResult, get_probe_result
 from qa_dist.training.step import Step
 
 CAPTURE = "capture"
 GpuPath = dict[str, bool]  # whether each is used: {"lstm-100": True, CAPTURE: True}
-Verdicts = dict[str, Verdict]  # under the same keys
+ProbeResults = dict[str, ProbeResult]  # under the same keys
 
-_REQUESTED = Verdict(matches=True, is_faster=True, detail="set in the config")
+_REQUESTED = ProbeResult(matches=True, is_faster=True, detail="set in the config")
 
 
-def probe_gpu(spec: RunSpec) -> Verdicts:
+def probe_gpu(spec: RunSpec) -> ProbeResults:
     """Return a result for each fast path that the config leaves to `auto` or requests."""
-    config, train, verdicts = spec.config, spec.config.train, {}
+    config = spec.config
+    train = spec.config.train
+    probe_results = {}
     # A rank without a GPU of its own is refused later, by the backend.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     precision = resolve_precision(train.precision, device)
     batch_size = math.ceil(train.batch_size / int(os.environ.get("WORLD_SIZE", 1)))
     platform = _describe_platform(device)
 
-    def probe(name: str, check: Check, *key: object) -> Verdict:
+    def probe(name: str, check: Check, *key: object) -> ProbeResult:
         file = (
             get_cache_root() / "probes" / f"{name}-{hash_value([platform, precision, *key])}.json"
         )
         if not file.exists():
             print(f"probing {name} on {platform['device']}", file=sys.stderr, flush=True)
-        return get_verdict(check, file)
+        return get_probe_result(check, file)
 
     layers = (
         [] if config.model.pretrained else get_recurrent_layers(build_sample_network(config.model))
@@ -58,18 +60,18 @@ def probe_gpu(spec: RunSpec) -> Verdicts:
                 "train.kernels=fused needs fp16 or bf16 on a GPU; use train.kernels=auto"
             )
         if precision == "fp32":
-            verdicts[kind] = Verdict(detail="the kernel needs fp16 or bf16")
+            probe_results[kind] = ProbeResult(detail="the kernel needs fp16 or bf16")
         elif train.kernels == "fused":
-            verdicts[kind] = _REQUESTED
+            probe_results[kind] = _REQUESTED
         elif train.kernels == "auto":
             row_count = math.ceil(batch_size / train.accumulation)
             check = partial(check_kernel, kind, precision, row_count, device)
-            verdicts[kind] = probe(kind, check, row_count)
+            probe_results[kind] = probe(kind, check, row_count)
 
     if train.cuda_graphs is True:
-        verdicts[CAPTURE] = _REQUESTED
+        probe_results[CAPTURE] = _REQUESTED
     elif train.cuda_graphs == "auto" and train.backend == "ddp":
-        path = choose_path(verdicts, {}, lambda _: None)
+        path = choose_path(probe_results, {}, lambda _: None)
         rank_train = train.model_copy(update={"batch_size": batch_size})
         rank_config = config.model_copy(update={"train": rank_train})
         prepare_step = partial(apply_path, path)
@@ -77,21 +79,24 @@ def probe_gpu(spec: RunSpec) -> Verdicts:
             check_capture, replace(spec, config=rank_config), prepare_step, precision, device
         )
         model_hash = compute_identity(rank_config, spec.data).step_cost_hash
-        verdicts[CAPTURE] = probe(
+        probe_results[CAPTURE] = probe(
             CAPTURE, check, model_hash, path, train.kernels, train.accumulation
         )
-    return verdicts
+    return probe_results
 
 
-def choose_path(verdicts: Verdicts, recorded: GpuPath, log: Callable[[str], None]) -> GpuPath:
+def choose_path(
+    probe_results: ProbeResults, recorded: GpuPath, log: Callable[[str], None]
+) -> GpuPath:
     """Choose the fast paths. A resumed run keeps its `recorded` kernels, for their rounding."""
     path = {}
-    for name, verdict in verdicts.items():
-        is_preferred, detail = verdict.is_faster, verdict.detail
-        if name in recorded and name != CAPTURE and verdict != _REQUESTED:
+    for name, result in probe_results.items():
+        is_preferred = result.is_faster
+        detail = result.detail
+        if name in recorded and name != CAPTURE and result != _REQUESTED:
             is_preferred = recorded[name]
             detail += f"; the checkpoint used {'the fused kernel' if is_preferred else 'cuDNN'}"
-        path[name] = verdict.matches and is_preferred
+        path[name] = result.matches and is_preferred
         if name == CAPTURE:
             log(f"step: {'captured' if path[name] else 'not captured'} ({detail})")
         else:

@@ -14,7 +14,10 @@ class MetricsRecorder:
     def __init__(
         self, state: TrainingState, schedule: Schedule, backend: Backend, monitor: Monitor
     ) -> None:
-        self.state, self.schedule, self.backend, self.monitor = state, schedule, backend, monitor
+        self.state = state
+        self.schedule = schedule
+        self.backend = backend
+        self.monitor = monitor
         self._timed_until = self._logged_at = time.monotonic()
         self._unlogged_example_count = 0
 
@@ -24,7 +27,8 @@ class MetricsRecorder:
 
     def record_loss(self) -> None:
         """Record the mean loss since the last call."""
-        state, now = self.state, time.monotonic()
+        state = self.state
+        now = time.monotonic()
         self._record_line(
             loss=state.unlogged_loss / state.unlogged_steps,
             lr=self.schedule.get_learning_rate(state.step - 1),
@@ -54,8 +58,8 @@ class MetricsRecorder:
         run_count = count_runs_on_gpu() if self.backend.on_gpu else 1
         self.state.device_seconds += elapsed * self.backend.world_size / run_count
 
-    def _record_line(self, **figures: float | None) -> None:
+    def _record_line(self, **metrics: float | None) -> None:
         step = self.state.step
-        line = MetricsLine(step=step, epoch=step / self.schedule.steps_per_epoch, **figures)
+        line = MetricsLine(step=step, epoch=step / self.schedule.steps_per_epoch, **metrics)
         self.state.history.append(line.model_dump(exclude_none=True))
         self.monitor.show_metrics(line)

@@ -48,7 +48,8 @@ class MainMonitor(Monitor):
         """Rewind the metrics to the checkpoint, so that no step appears in them twice."""
         start_count = self._run.read_progress().starts + 1
         self._progress = Progress(step=step, total_steps=self._total_steps, starts=start_count)
-        self._started_at, self._first_step = time.monotonic(), step
+        self._started_at = time.monotonic()
+        self._first_step = step
         self._write_heartbeat()
 
         self._run.write_metrics(history)
@@ -70,8 +71,8 @@ class MainMonitor(Monitor):
         self._run.append_metrics(line)
         self._trackers.submit(lambda tracker: tracker.log_metrics(get_tags(line), line.step))
         if line.dev_f1 is not None or self._bar.disable:
-            figures = (f"{key} {value:.4g}" for key, value in line.get_figures().items())
-            self.log(f"step {line.step}/{self._total_steps}  " + "  ".join(figures))
+            metrics = (f"{key} {value:.4g}" for key, value in line.get_metrics().items())
+            self.log(f"step {line.step}/{self._total_steps}  " + "  ".join(metrics))
 
     def show_samples(self, step: int, answers: ScoredAnswers) -> None:
         samples = []
@@ -83,8 +84,6 @@ class MainMonitor(Monitor):
 
     def show_result(self, result: RunResult) -> None:
         scores = {"best/em": result.em, "best/f1": result.f1}
-        if result.test_em is not None and result.test_f1 is not None:
-            scores |= {"test/em": result.test_em, "test/f1": result.test_f1}
         self._trackers.submit(lambda tracker: tracker.log_scores(scores, result.steps))
         self._status = "FINISHED"
         self.log(f"EM {result.em:.2f}  F1 {result.f1:.2f}  in {self._run.path}")

@@ -54,7 +54,8 @@ class Adadelta(FlatOptimizer):
     """Zeiler, "ADADELTA: An Adaptive Learning Rate Method". torch.optim's cannot skip a step."""
 
     moment_names = "square_avg", "acc_delta"
-    RHO, EPSILON = 0.9, 1e-6
+    RHO = 0.9
+    EPSILON = 1e-6
 
     def update(self, gradient: Tensor, lr: Tensor, overflow: Tensor) -> None:
         gradient_squares, delta_squares = self.moments.values()

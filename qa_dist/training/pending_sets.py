@@ -4,7 +4,7 @@ import sys
 
 from qa_dist.model.factory import load_model
 from qa_dist.model.inference import Predictor
-from qa_dist.runs.evaluations import write_evaluation
+from qa_dist.runs.result_files import write_test_set_files
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import StopRequest
 from qa_dist.training.backends import Backend
@@ -23,12 +23,12 @@ def evaluate_pending_sets(run: RunDirectory, backend: Backend, stop: StopRequest
             predictor = Predictor(model, network, featurizer, backend.precision)
             answers = Evaluator(predictor, backend, file.scoring).evaluate(stop)
             if backend.rank == 0:
+                scores = write_test_set_files(run, name, file, answers)
                 directory = run.get_evaluation_directory(file.comparison_key)
-                scores = write_evaluation(directory, answers, file.has_answers)
                 if scores:
                     metrics |= {f"{name}/em": scores.em, f"{name}/f1": scores.f1}
-                figures = f"EM {scores.em:.2f}  F1 {scores.f1:.2f}" if scores else "predictions"
-                print(f"{name}: {figures}  in {directory}", file=sys.stderr)
+                summary = f"EM {scores.em:.2f}  F1 {scores.f1:.2f}" if scores else "predictions"
+                print(f"{name}: {summary}  in {directory}", file=sys.stderr)
     if metrics and (result := run.read_result()):
         trackers = Trackers(run, history=None)
         trackers.submit(lambda tracker: tracker.log_scores(metrics, result.steps))

@@ -30,8 +30,14 @@ class ModelSelector:
         backend: Backend,
         state: TrainingState,
     ) -> None:
-        self.run, self.data, self.step, self.backend, self.state = run, data, step, backend, state
-        self.dev_evaluator = self._build_evaluator("dev")
+        self.run = run
+        self.step = step
+        self.backend = backend
+        self.state = state
+        featurizer = step.model.build_featurizer(data["dev"].open_corpus(), step.device)
+        self.dev_evaluator = Evaluator(
+            self._build_predictor(featurizer), backend, data["dev"].scoring
+        )
         sample_size = min(TRAIN_SAMPLE_SIZE, len(self.dev_evaluator.key.corpus))
         questions = step.schedule.training_set.questions
         sample = np.random.default_rng(0).permutation(questions)[:sample_size]
@@ -40,7 +46,8 @@ class ModelSelector:
 
     def evaluate(self, stop: StopRequest) -> tuple[ScoredAnswers, Scores, Scores]:
         """Return the dev answers, their scores, and the scores on the training sample."""
-        state, step = self.state, self.step
+        state = self.state
+        step = self.step
         if not step.config.ema:
             step.averaged.load_state_dict(step.network.state_dict())
         dev = self.dev_evaluator.evaluate(stop)
@@ -54,7 +61,8 @@ class ModelSelector:
         state.evaluated_step = state.step
         state.evaluations_since_best += 1
         if dev_scores.f1 > state.best_f1:
-            state.best_f1, state.best_step = dev_scores.f1, state.step
+            state.best_f1 = dev_scores.f1
+            state.best_step = state.step
             state.evaluations_since_best = 0
             state.best_weights = copy_weights_to_host(step.averaged)
             state.best_outcomes = torch.from_numpy(dev.outcomes.view(np.uint8))
@@ -69,23 +77,11 @@ class ModelSelector:
         assert self.state.best_outcomes is not None
         return ScoredAnswers(self.dev_evaluator.key, self.state.best_outcomes.numpy().view(OUTCOME))
 
-    def evaluate_test_set(self, stop: StopRequest) -> ScoredAnswers | None:
-        """Answer `data.test` with the best weights, which replace the averaged ones."""
-        if "test" not in self.data:
-            return None
-        self.step.averaged.load_state_dict(self.state.best_weights)
-        return self._build_evaluator("test").evaluate(stop)
-
     def save_best_model(self) -> None:
         if self.backend.rank == 0:
             self.step.model.save(
                 self.run.model_directory, self.state.best_weights, self.step.precision
             )
-
-    def _build_evaluator(self, role: str) -> Evaluator:
-        file = self.data[role]
-        featurizer = self.step.model.build_featurizer(file.open_corpus(), self.step.device)
-        return Evaluator(self._build_predictor(featurizer), self.backend, file.scoring)
 
     def _build_predictor(self, featurizer: Featurizer) -> Predictor:
         return Predictor(self.step.model, self.step.averaged, featurizer, self.step.precision)

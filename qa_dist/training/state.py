@@ -37,7 +37,7 @@ class TrainingState:
     @classmethod
     def read(cls, checkpoint_directory: Path) -> "TrainingState":
         stored = read_tensors(checkpoint_directory / "state.pt")
-        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
 
 
 def write_tensors(path: Path, state: dict[str, Any]) -> None:

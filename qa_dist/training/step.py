@@ -36,8 +36,11 @@ class Step:
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self.config, self.device, self.precision = spec.config.train, device, precision
-        self.rank, self.world_size = rank, world_size
+        self.config = spec.config.train
+        self.device = device
+        self.precision = precision
+        self.rank = rank
+        self.world_size = world_size
         self.model = create_model(spec.config, spec.data)
         self.featurizer = self.model.build_featurizer(spec.data["train"].open_corpus(), device)
         self.schedule = Schedule(spec.config, spec.data)
@@ -182,7 +185,8 @@ class DataParallelStep(Step):
 
     def _get_optimizer_state_views(self) -> dict[int, Tensors]:
         """Return the flat state as torch.optim stores it: by the index of each parameter."""
-        views, offset = {}, 0
+        views = {}
+        offset = 0
         for index, parameter in enumerate(self.network.parameters()):
             if parameter.requires_grad:
                 views[index] = {"step": self.optimizer.step_count} | {

@@ -219,7 +219,7 @@ class Trackers:
 def get_tags(line: MetricsLine) -> dict[str, float]:
     return {
         key.replace("_", "/", 1) if key.startswith(("dev_", "train_")) else f"train/{key}": value
-        for key, value in line.get_figures().items()
+        for key, value in line.get_metrics().items()
     }
 
 

@@ -25,9 +25,15 @@ GPU_STEPS_BETWEEN_READS = 25  # reading a loss makes the host wait for the devic
 
 class Trainer:
     def __init__(
-        self, run: RunDirectory, backend: Backend, verdicts: gpu_path.Verdicts, stop: StopRequest
+        self,
+        run: RunDirectory,
+        backend: Backend,
+        probe_results: gpu_path.ProbeResults,
+        stop: StopRequest,
     ) -> None:
-        self.run, self.backend, self.stop = run, backend, stop
+        self.run = run
+        self.backend = backend
+        self.stop = stop
         spec = run.read_spec()
         self.config = spec.config
         self.step = backend.create_step(spec)
@@ -43,7 +49,7 @@ class Trainer:
         if hash_training_code() not in state.code:
             state.code.append(hash_training_code())
         if backend.on_gpu:
-            state.gpu_path = gpu_path.choose_path(verdicts, state.gpu_path, self.monitor.log)
+            state.gpu_path = gpu_path.choose_path(probe_results, state.gpu_path, self.monitor.log)
             gpu_path.apply_path(state.gpu_path, self.step)
         self.selector = ModelSelector(run, spec.data, self.step, backend, state)
         self.metrics = MetricsRecorder(state, self.schedule, backend, self.monitor)
@@ -52,7 +58,8 @@ class Trainer:
 
     def fit(self) -> None:
         """Train to the end. When asked to stop, saves and raises Interrupted."""
-        state, schedule = self.state, self.schedule
+        state = self.state
+        schedule = self.schedule
         patience = self.config.train.patience or math.inf
         try:
             while True:
@@ -117,7 +124,6 @@ class Trainer:
             self.metrics.record_loss()
         if self.state.evaluated_step < self.state.step or self.state.best_outcomes is None:
             self._evaluate()
-        test_answers = self.selector.evaluate_test_set(self.stop)
         self.metrics.record_elapsed_time()
         if self.backend.rank == 0:
             self.selector.save_best_model()
@@ -126,7 +132,6 @@ class Trainer:
                 self.run,
                 self.selector.get_best_dev_answers(),
                 self.selector.get_cross_fit(),
-                test_answers,
                 self._build_summary(),
             )
             self.monitor.show_result(result)
@@ -141,7 +146,8 @@ class Trainer:
             self.monitor.log(warning)
 
     def _build_summary(self) -> TrainingSummary:
-        state, backend = self.state, self.backend
+        state = self.state
+        backend = self.backend
         losses = [line["loss"] for line in state.history if "loss" in line]
         return TrainingSummary(
             final_loss=losses[-1] if losses else None,

@@ -20,7 +20,7 @@ from qa_dist.storage import guard_writes, hold_lock, remove_staging_paths
 from qa_dist.training.backends import BACKENDS, Backend, uses_gpu
 from qa_dist.training.exits import run_and_exit
 from qa_dist.training.gpu_checks import configure_gpu
-from qa_dist.training.gpu_path import Verdicts, probe_gpu
+from qa_dist.training.gpu_path import ProbeResults, probe_gpu
 from qa_dist.training.gpu_support import check_gpu_support, check_gpu_vendor
 from qa_dist.training.pending_sets import evaluate_pending_sets
 from qa_dist.training.trainer import Trainer
@@ -29,7 +29,7 @@ from qa_dist.training.watchdog import start_watchdog
 _LOCK_TIMEOUT_SECONDS = 30  # a trainer whose supervisor was killed needs time to save
 
 
-def start_backend(spec: RunSpec) -> tuple[Backend, Verdicts]:
+def start_backend(spec: RunSpec) -> tuple[Backend, ProbeResults]:
     train_config = spec.config.train
     process.check_world_size(spec.config.cluster.world_size)
     process.configure_allocator()
@@ -41,15 +41,15 @@ def start_backend(spec: RunSpec) -> tuple[Backend, Verdicts]:
         # Before CUDA is initialised, which reads the allocator's settings.
         configure_gpu(is_pretrained=bool(spec.config.model.pretrained))
     check_gpu_support()
-    verdicts = {}
+    probe_results = {}
     if uses_gpu():
         # Before this process has a CUDA context: a GPU in exclusive mode allows only one.
-        verdicts = probe_gpu(spec)
+        probe_results = probe_gpu(spec)
     elif train_config.cuda_graphs is True:
         raise InputError("train.cuda_graphs=true needs a GPU")
     backend = BACKENDS[train_config.backend](train_config)
     torch.set_num_threads(thread_count)
-    return backend, verdicts
+    return backend, probe_results
 
 
 def train_run(
@@ -62,14 +62,14 @@ def train_run(
 
     A direct run has `prepare_directory`, which rank 0 calls once it holds the run's lock.
     """
-    backend, verdicts = start_backend(spec)
+    backend, probe_results = start_backend(spec)
     with ExitStack() as locks:
         if backend.rank == 0:
             _take_ownership(run, locks, prepare_directory)
         status = ExitStatus.FINISHED
         result = backend.gather(run.read_result())[0]
         if result is None:
-            status = _run_trainer(Trainer(run, backend, verdicts, stop))
+            status = _run_trainer(Trainer(run, backend, probe_results, stop))
         elif backend.rank == 0:
             print(f"already finished: EM {result.em:.2f}  F1 {result.f1:.2f}  in {run.path}")
         if status == ExitStatus.FINISHED:
@@ -95,7 +95,9 @@ def _take_ownership(
     if prepare_directory:
         prepare_directory()
     locks.enter_context(guard_writes(Lease(run).check))
-    remove_staging_paths(run.path, run / "checkpoints", run.model_directory, only_abandoned=False)
+    remove_staging_paths(
+        run.path, run.checkpoints_directory, run.model_directory, only_abandoned=False
+    )
 
 
 def _run_trainer(trainer: Trainer) -> ExitStatus:
@@ -127,6 +129,7 @@ def _get_exit_status(interruption: Interrupted) -> ExitStatus:
 
 
 if __name__ == "__main__":
-    stop, run = StopRequest(parent_pid=int(sys.argv[2])), RunDirectory(Path(sys.argv[1]))
+    stop = StopRequest(parent_pid=int(sys.argv[2]))
+    run = RunDirectory(Path(sys.argv[1]))
     start_watchdog(stop)
     run_and_exit(lambda: train_run(run, run.read_spec(), stop))

@@ -8,7 +8,8 @@ from qa_dist.errors import InputError
 
 _MAX_WARNING_SECONDS = 120  # before the time limit
 _AUTO_RUNS_PER_JOB = 4  # within the cores and memory that sites usually give one GPU
-_SUPERVISOR_GB, _RANK_GB = 2, 3
+_SUPERVISOR_GB = 2
+_RANK_GB = 3
 _RESERVED_SBATCH_OPTIONS = {
     *("array", "cpus-per-task", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node"),
     *("output", "signal", "time"),

@@ -45,7 +45,8 @@ def launch_ranks(run: RunDirectory, arguments: list[str]) -> int:
 
 
 def requeue_if_paused(run: RunDirectory, started_at: float) -> None:
-    job, progress_file = read_current_job(), run / "progress.json"
+    job = read_current_job()
+    progress_file = run.progress_file
     is_current = progress_file.exists() and progress_file.stat().st_mtime >= started_at
     is_paused = is_current and run.read_progress().stopped_by == "SIGUSR2"
     should_continue = (is_paused or job.is_preempted) and not run.is_finished
@@ -54,7 +55,8 @@ def requeue_if_paused(run: RunDirectory, started_at: float) -> None:
 
 
 if __name__ == "__main__":
-    action, run = sys.argv[1], RunDirectory(Path(sys.argv[2]).expanduser())
+    action = sys.argv[1]
+    run = RunDirectory(Path(sys.argv[2]).expanduser())
     if action == "launch":
         sys.exit(launch_ranks(run, sys.argv[3:]))
     requeue_if_paused(run, float(sys.argv[3]))

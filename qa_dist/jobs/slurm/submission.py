@@ -53,7 +53,7 @@ def submit_array(
     try:
         with set_submission_environment(executor.list_options()):
             arguments = [str(sweep.path)] * job_count, [submission.token] * job_count
-            return [each.job_id for each in executor.map_array(_get_node_function(), *arguments)]
+            return [job.job_id for job in executor.map_array(_get_node_function(), *arguments)]
     except RuntimeError as error:  # submitit does not export its FailedJobError
         reason = " ".join(str(error).replace("sbatch: error: ", "").split())
     if _UNCERTAIN_ERRORS.search(reason) and (job_ids := _adopt_jobs(sweep, submission)):
