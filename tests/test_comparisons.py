@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import qa_dist
 from qa_dist.config.settings import build_config, read_preset
 from qa_dist.runs import schedule
 from tests.helpers import (
@@ -111,7 +112,7 @@ def test_an_experiment_that_would_not_happen_is_refused(project, capsys, text, c
 
 
 def test_rows_that_share_runs_say_so_and_are_not_compared(project, run_sweep, capsys):
-    text = "seeds: [1, 2]\ntrain.epochs: 0\nvariants: {first: {}, second: {}}"
+    text = "seeds: [1, 2]\ntrain.max_steps: 1\nvariants: {first: {}, second: {}}"
     write_grid(project, "tiny.yaml", text)
     run_sweep()
     rows = read_csv_rows(project / "sweep/leaderboard.csv")
@@ -150,3 +151,30 @@ def test_trials_stay_distinct_and_within_a_narrow_range(project, run_sweep):
         project, "tiny.yaml", "tune: {trials: 8, space: {train.ema: {log: [0.999, 0.9999]}}}"
     )
     assert "8 runs" in run_sweep("--dry-run", "cluster.gpus_per_node=0")
+
+
+def test_samples_of_an_outside_system_count_as_its_seeds(project, run_sweep):
+    answers = write_unlearnable_questions(project / "dev.json", 200, seed=1)
+    for index, correct_count in enumerate((200, 120, 40)):
+        sample = dict.fromkeys(answers, "none") | dict(list(answers.items())[:correct_count])
+        (project / f"llm-{index}.json").write_text(json.dumps(sample))
+    text = """
+seeds: [1, 2, 3]
+train.epochs: 0
+predictions: {lucky: llm-0.json, llm: [llm-0.json, llm-1.json, llm-2.json]}
+claims: [{better: lucky, than: tiny}, {better: llm, than: tiny}]
+"""
+    write_grid(project, "tiny.yaml", text)
+    run_sweep()
+    assert len(list_runs(project / "sweep")) == 1
+    row = read_csv_rows(project / "sweep/leaderboard.csv")[1]
+    assert [row[key] for key in ("name", "f1", "f1_std", "seeds")] == [
+        "llm",
+        "60.0000",
+        "40.0000",
+        "3",
+    ]
+    claims = read_csv_rows(project / "sweep/claims.csv")
+    assert [claim["verdict"] for claim in claims] == ["confirmed", "undecided"]
+    table = qa_dist.read_answers("sweep")
+    assert table[table.name == "llm"].groupby("seed").f1.mean().to_dict() == {1: 100, 2: 60, 3: 20}

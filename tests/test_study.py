@@ -103,7 +103,7 @@ def test_halving_costs_at_most_a_third_of_a_full_search(trial_count):
     reached_fractions = [0] * trial_count
     for rung in rungs:  # the same trials lead in every rung, and continue from their checkpoints
         reached_fractions[: rung.trial_count] = [rung.fraction] * rung.trial_count
-    assert sum(reached_fractions) <= trial_count / 3
+    assert round(sum(reached_fractions), 9) <= trial_count / 3
     assert sum(reached_fractions) == pytest.approx(count_full_runs(rungs))
     assert rungs[0].trial_count == trial_count
     assert 0 < rungs[0].fraction <= rungs[-1].fraction <= 1

@@ -54,7 +54,7 @@ class Grid:
     points: list[GridPoint] = field(default_factory=list)
     # True if an override or an exclusion may have removed the claim's configurations.
     claims: dict[ClaimRequest, bool] = field(default_factory=dict)
-    predictions: dict[str, dict[str, str]] = field(default_factory=dict)  # files by system and set
+    predictions: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by system and set
     margin: float = DEFAULT_MARGIN
     revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub name
 
@@ -63,8 +63,10 @@ class Grid:
         self.claims |= dict.fromkeys(file.claims, is_narrowed)
         for name, files in file.predictions.items():
             self.predictions[escape_controls(name)] = {
-                set_name: str(Path(resolve_data_path(file_name, directory)).expanduser())
-                for set_name, file_name in files.items()
+                set_name: [
+                    str(Path(path).expanduser()) for path in resolve_data_path(paths, directory)
+                ]
+                for set_name, paths in files.items()
             }
         self.revisions |= file.revisions
         if file.margin is not None:

@@ -13,9 +13,10 @@ from qa_dist.errors import InputError, format_suggestion
 _STAGE_GROWTH = 1.5
 
 Section = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+Names = Annotated[list[str], OneOrMore, Field(min_length=1)]
 PredictionFiles = Annotated[  # by the set's name
-    dict[str, str],
-    BeforeValidator(lambda value: {"dev": value} if isinstance(value, str) else value),
+    dict[str, Names],
+    BeforeValidator(lambda value: value if isinstance(value, dict) else {"dev": value}),
 ]
 
 
@@ -91,8 +92,8 @@ def _split_settings(tree: Any, model: type[_Model]) -> Any:
 
 class GridFile(_Model):
     base: str | None = None
-    include: Annotated[list[str], OneOrMore, Field(min_length=1)] | None = None
-    seeds: Annotated[list[str], OneOrMore, Field(min_length=1)] | None = None
+    include: Names | None = None
+    seeds: Names | None = None
     seed_range: SeedRange | None = None  # written as `seeds: {min: ..., max: ...}`
     variants: dict[
         str, Annotated[Variant, BeforeValidator(lambda tree: _split_settings(tree, Variant))]

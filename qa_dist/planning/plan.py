@@ -126,6 +126,8 @@ def _group_seeds(
     for point, data in zip(points, datasets, strict=True):
         spec = resolver.resolve_spec(resolve_warmup(point.config, data), data, point.varied_keys)
         group = groups.setdefault((point.name, spec.identity.configuration_hash), _SeedGroup(point))
+        if group.specs and spec.config.train.epochs == 0:  # it is scored once
+            continue
         group.specs.setdefault(namer.name_run(point.name, spec), spec)
     _check_test_sets(list(groups.values()))
     name_counts = Counter(name for name, _ in groups)

@@ -166,6 +166,8 @@ class PortableStudy:
     def _add_predictions(self, files: Any, origin: Path, target: Path) -> Any:
         if isinstance(files, dict):
             return {key: self._add_predictions(files[key], origin, target) for key in files}
+        if isinstance(files, list):
+            return [self._add_predictions(file, origin, target) for file in files]
         path = Path(resolve_data_path(files, origin)).expanduser()
         location = self.locate_path(path.absolute())
         if location.suffix != ".json":

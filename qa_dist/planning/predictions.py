@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 
 from qa_dist.config.site import Site
 from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_scored_sets
@@ -36,7 +37,7 @@ class ExternalPredictions:
 
 def plan_system(
     name: str,
-    files: dict[str, str],
+    files: dict[str, list[str]],
     reference_rows: list[tuple[Configuration, PreparedData]],
     site: Site,
     log: Log,
@@ -48,32 +49,28 @@ def plan_system(
     origin = f"predictions: {name}"
     if "dev" not in files:
         raise InputError(f"{origin}: 'dev' is missing")
-    texts = {key: read_predictions(find_source(file, site)) for key, file in files.items()}
+    if any(len(set(paths)) < len(paths) for paths in files.values()):
+        raise InputError(f"{origin}: a file is listed twice, which would count as two samples")
+    read_texts = cache(lambda path: read_predictions(find_source(path, site)))
+    first_path = files["dev"][0]
     counts = [
-        len(ExternalPredictions(data["dev"], texts["dev"], files["dev"]).scored_texts)
+        len(ExternalPredictions(data["dev"], read_texts(first_path), first_path).scored_texts)
         for _, data in reference_rows
     ]
     matches = [
-        reference
-        for reference, count in zip(reference_rows, counts, strict=True)
-        if count == max(counts)
+        row for row, count in zip(reference_rows, counts, strict=True) if count == max(counts)
     ]
     for reference, data in matches:
         sets = get_scored_sets(data)
-        answers = {}
-        for key in files:
-            if key not in sets:
-                raise InputError(f"{origin}: no set is named {key!r}{format_suggestion(key, sets)}")
-            answers[key] = ExternalPredictions(sets[key], texts[key], files[key])
-            answered_count = len(answers[key].scored_texts)
-            total = len(sets[key].open_corpus())
-            summary = (
-                f"{files[key]} has {answered_count:,} of the {total:,} ids of {sets[key].name}"
-            )
-            if answered_count < _MIN_ANSWERED_FRACTION * total:
-                raise InputError(f"{origin}: {summary}; is it for that data set?")
-            if answered_count < total:
-                log(f"warning: {summary}; the others score zero")
+        for key in files.keys() - sets.keys():
+            raise InputError(f"{origin}: no set is named {key!r}{format_suggestion(key, sets)}")
+        samples = {
+            key: [ExternalPredictions(sets[key], read_texts(path), path) for path in paths]
+            for key, paths in files.items()
+        }
+        for sample in chain.from_iterable(samples.values()):
+            _check_coverage(sample, origin, log)
+        directory_names = {key: [item.directory_name for item in samples[key]] for key in samples}
         configuration = Configuration(
             name=name if len(matches) == 1 else f"{name} on {reference.dataset}",
             dataset=reference.dataset,
@@ -86,6 +83,21 @@ def plan_system(
             levels={},
             settings={},
             runs=[],
-            predictions={key: predictions.directory_name for key, predictions in answers.items()},
+            # Queued jobs of version 0.2 can read only a single name.
+            predictions={
+                key: names if names[1:] else names[0] for key, names in directory_names.items()
+            },
         )
-        yield configuration, list(answers.values())
+        yield configuration, list(chain.from_iterable(samples.values()))
+
+
+def _check_coverage(predictions: ExternalPredictions, origin: str, log: Log) -> None:
+    answered_count = len(predictions.scored_texts)
+    total = len(predictions.file.open_corpus())
+    summary = (
+        f"{predictions.path} has {answered_count:,} of the {total:,} ids of {predictions.file.name}"
+    )
+    if answered_count < _MIN_ANSWERED_FRACTION * total:
+        raise InputError(f"{origin}: {summary}; is it for that data set?")
+    if answered_count < total:
+        log(f"warning: {summary}; the others score zero")

@@ -14,13 +14,13 @@ from qa_dist.config.settings import build_config
 from qa_dist.data.encoded_file import PreparedData, is_test_role
 from qa_dist.planning.seeds import select_next_seed_counts
 from qa_dist.planning.tuning import plan_rungs, rank_trials
-from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation, read_evaluation
+from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation
 from qa_dist.runs.identity import hash_inputs
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.storage import Record
 from qa_dist.sweep.job_records import read_failure_cause
 from qa_dist.sweep.manifest import Configuration, SweepManifest, Trial
-from qa_dist.sweep.pairing import find_shared_runs, pair_scores
+from qa_dist.sweep.pairing import find_shared_runs, pair_scores, read_external_evaluations
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
 
 TUNING_SEED = 1_000_000  # all trials share it, so that they differ only in their settings
@@ -213,9 +213,9 @@ class Replay:
 
     def _read_evaluations(self, configuration: Configuration) -> list[Evaluation]:
         """Return the dev evaluation of each seed, or none if a seed has diverged."""
-        if name := configuration.predictions.get("dev"):
-            evaluation = read_evaluation(self.sweep.get_predictions_directory(name))
-            return [evaluation] if evaluation else []
+        if configuration.predictions:
+            samples = read_external_evaluations(self.sweep, configuration, "dev")
+            return list(filter(None, samples)) if all(samples) else []
         runs = [self.sweep.get_run(name) for _, name in configuration.runs]
         evaluations = [
             read_dev_evaluation(run, result) for run in runs if (result := self._read_result(run))

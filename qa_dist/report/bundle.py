@@ -87,8 +87,9 @@ class _Bundler:
             configuration.settings = remove_directories(settings)
             for trial in configuration.trials:
                 trial.values = remove_directories(trial.values)
-            for name in configuration.predictions.values():
-                self._add_evaluation(self.sweep.get_predictions_directory(name))
+            for names in map(configuration.list_predictions, configuration.predictions):
+                for name in names:
+                    self._add_evaluation(self.sweep.get_predictions_directory(name))
         self.bundle.write_manifest(manifest)
         runs = {run.directory: run for run in list_manifest_runs(self.sweep, manifest)}
         for run in runs.values():

@@ -40,7 +40,13 @@ def draw_intervals(entries: list[Entry], set_name: str) -> Figure | None:
         ranked_row = entry.ranked_rows[set_name]
         seeds = [evaluation.ranking_f1 for evaluation in ranked_row.evaluations]
         assert ranked_row.f1_interval
-        _draw_interval(axes, index, ranked_row.f1, ranked_row.f1_interval, entry.is_outside_system)
+        _draw_interval(
+            axes,
+            index,
+            ranked_row.f1,
+            ranked_row.f1_interval,
+            entry.configuration.is_fixed(set_name),
+        )
         axes.plot(seeds, [index] * len(seeds), "|", color="black", markersize=5, linewidth=0.5)
     return _get_figure(axes)
 

@@ -39,7 +39,7 @@ def _build_frames(entries: list[Entry], set_name: str, corpus: Corpus) -> list[p
     score_text = cache(key.score_text)
     frames = []
     for entry in entries:
-        for evaluation in entry.ranked_rows[set_name].evaluations:
+        for number, evaluation in enumerate(entry.ranked_rows[set_name].evaluations, 1):
             predictions = list(map(evaluation.read_predictions().get, ids))
             scores = list(map(score_text, range(len(ids)), predictions))
             em, f1 = 100 * np.array([score[:2] if score else (np.nan,) * 2 for score in scores]).T
@@ -48,7 +48,15 @@ def _build_frames(entries: list[Entry], set_name: str, corpus: Corpus) -> list[p
                 for run in entry.runs
                 if evaluation.directory.is_relative_to(run.directory.path)
             )
-            values: list[Any] = [entry.name, next(seeds, None), ids, questions, golds, predictions]
+            sample_number = None if entry.configuration.is_fixed(set_name) else number
+            values: list[Any] = [
+                entry.name,
+                next(seeds, sample_number),
+                ids,
+                questions,
+                golds,
+                predictions,
+            ]
             values += evaluation.read_probabilities(), em, f1
             frames.append(
                 pandas.DataFrame(dict(zip(_COLUMNS, values, strict=True))).astype({"seed": "Int64"})

@@ -33,7 +33,7 @@ def build_leaderboard_table(entries: list[Entry], set_name: str) -> Table:
         "f1": read_ranked_row(_aggregate_score("f1")),
         "em_std": read_ranked_row(_aggregate_score("em", stdev, min_count=2)),
         "f1_std": read_ranked_row(_aggregate_score("f1", stdev, min_count=2)),
-        "seeds": lambda entry: len(entry.results),
+        "seeds": lambda entry: entry.seed_count,
         "status": lambda entry: entry.status,
         **{key: _read_setting(key) for key in _find_varying_keys(configurations)},
         "f1_ci_low": read_ranked_row(_read_interval(0)),

@@ -9,7 +9,7 @@ from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation, read_evalu
 from qa_dist.runs.records import RunResult
 from qa_dist.scoring.verdicts import Comparison, Family
 from qa_dist.sweep.manifest import Configuration, SweepManifest
-from qa_dist.sweep.pairing import find_shared_runs, pair_scores
+from qa_dist.sweep.pairing import find_shared_runs, pair_scores, read_external_evaluations
 from qa_dist.sweep.run import Run
 from qa_dist.sweep.states import STATES
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -80,6 +80,12 @@ class Entry:
         return [run.result for run in self.runs if run.result]
 
     @property
+    def seed_count(self) -> int:
+        """Count the finished runs, or an outside system's samples if it has several."""
+        sample_count = len(self.configuration.list_predictions("dev"))
+        return sample_count if sample_count > 1 else len(self.results)
+
+    @property
     def status(self) -> str:
         if self.configuration.have_all_trials_diverged:
             return "failed"
@@ -116,8 +122,8 @@ def build_entries(sweep: SweepDirectory, manifest: SweepManifest, runs: list[Run
     for entry in entries.values():
         entry.same_runs_as = originals.get(entry.name)
         for set_name, scored_set in entry.configuration.scored_sets.items():
-            if name := entry.configuration.predictions.get(set_name):
-                evaluations = [read_evaluation(sweep.get_predictions_directory(name))]
+            if entry.is_outside_system:
+                evaluations = read_external_evaluations(sweep, entry.configuration, set_name)
             elif set_name == "dev":
                 evaluations = [
                     read_dev_evaluation(run.directory, run.result) if run.result else None

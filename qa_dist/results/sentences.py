@@ -104,7 +104,10 @@ def list_caveats(leaderboard: Leaderboard) -> list[str]:
     rows = leaderboard.table.rows
     if leaderboard.is_provisional:
         caveats.append("The sweep is not finished, so ranks and verdicts are provisional.")
-    if any(row["seeds"] == 1 and "rank" in row for row in rows):
+    fixed_names = {
+        entry.name for entry in leaderboard.entries if entry.configuration.is_fixed("dev")
+    }
+    if any(row["seeds"] == 1 and "rank" in row and row["name"] not in fixed_names for row in rows):
         caveats.append(
             "With one seed, seed noise is unknown: the interval covers only the choice of "
             "questions, and the verdict is undecided."
@@ -119,9 +122,10 @@ def list_caveats(leaderboard: Leaderboard) -> list[str]:
             "Runs from an earlier release have no cross-fit, so a gap that their choice of "
             "checkpoint could explain is undecided; --rerun stale repeats them."
         )
-    if any(entry.is_outside_system for entry in leaderboard.entries):
+    if fixed_names:
         caveats.append(
-            "Outside predictions have no seeds: their intervals cover only the choice of questions."
+            "A single file of predictions and a model that is not trained have no seeds: their "
+            "intervals cover only the choice of questions."
         )
     for set_name in leaderboard.test_set_names:
         for ranking in leaderboard.rankings[set_name]:

@@ -51,8 +51,8 @@ class Configuration(Record):
     trials: list[Trial] = Field(default_factory=list)
     published: PublishedScores | None = None
     have_all_trials_diverged: bool = False  # so it gets no seeds
-    # For an outside system: the directory under predictions/ that has its answers to each set.
-    predictions: dict[str, RelativePath] = Field(default_factory=dict)
+    # For an outside system, by set: the directory under predictions/ of each sample of its answers.
+    predictions: dict[str, RelativePath | list[RelativePath]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _shorten_dataset_name(self) -> Self:
@@ -60,6 +60,15 @@ class Configuration(Record):
         if (short_name := remove_directories(self.dataset)) != self.dataset:
             self.dataset = f"{short_name} ({self.dev_hash[:4]})"
         return self
+
+    def list_predictions(self, set_name: str) -> list[str]:
+        names = self.predictions.get(set_name, [])
+        return [names] if isinstance(names, str) else names
+
+    def is_fixed(self, set_name: str) -> bool:
+        """Return whether it has one set of answers that no seed would change."""
+        is_untrained = self.settings.get("train.epochs") == 0 and len(self.runs) == 1
+        return is_untrained or len(self.list_predictions(set_name)) == 1
 
     @property
     def scored_sets(self) -> dict[str, ScoredSet]:

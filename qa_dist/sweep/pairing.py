@@ -5,9 +5,10 @@ from statistics import fmean
 
 import numpy as np
 
-from qa_dist.runs.evaluations import Evaluation
+from qa_dist.runs.evaluations import Evaluation, read_evaluation
 from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.sweep.manifest import Configuration
+from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
 def pair_scores(
@@ -19,13 +20,21 @@ def pair_scores(
         tables = [evaluation.read_passage_scores() for evaluation in evaluations]
         system = System(
             passage_sums=np.stack([sums for sums, _ in tables]),
-            is_fixed=bool(configuration.predictions),
+            is_fixed=configuration.is_fixed(set_name),
             selection_bound=fmean(evaluation.selection_bound for evaluation in evaluations),
             trial_count=len(configuration.trials) if set_name == "dev" else 0,
         )
         systems.append(system)
     _, question_counts = tables[0]
     return PairedScores(systems, question_counts)
+
+
+def read_external_evaluations(
+    sweep: SweepDirectory, configuration: Configuration, set_name: str
+) -> list[Evaluation | None]:
+    """Return the evaluation of each sample of an outside system's answers, if it is stored."""
+    directories = map(sweep.get_predictions_directory, configuration.list_predictions(set_name))
+    return list(map(read_evaluation, directories))
 
 
 def find_shared_runs(configurations: Sequence[Configuration]) -> dict[str, str]:
