@@ -184,3 +184,28 @@ def test_code_that_came_with_a_model_runs_only_on_request(project, capsys, monke
     assert not (project / "has-run").exists()
     monkeypatch.setenv("PYTHONPATH", ".")
     invoke_cli(capsys, *command)
+
+
+def test_a_bundle_repeats_links_exclusions_and_a_changed_layout(
+    project, run_sweep, capsys, monkeypatch
+):
+    paragraphs = json.loads((project / "train.json").read_text())["data"][0]["paragraphs"]
+    lines = [json.dumps(paragraph) + "\n" for paragraph in paragraphs]
+    shards = {"shards/0.jsonl": "".join(lines[:9]), "shards/1.jsonl": "".join(lines[9:])}
+    write_files(project.parent, shards | {"merged.jsonl": "".join(lines)})
+    (project / "linked").symlink_to(project.parent / "shards")
+    (project / "current.yaml").symlink_to(project / "tiny.yaml")
+    grids = {
+        "grids/small.yaml": "base: ../tiny.yaml\nmodel.hidden_size: 4",
+        "grids/inner.yaml": "axes: {base: [small.yaml, ../current.yaml]}",
+        "grid.yaml": "include: grids/inner.yaml\ntrain.epochs: 0\n"
+        "exclude: [{base: small.yaml}, {train.epochs: 0, cluster.partition: old}]",
+    }
+    write_files(project, grids)
+    for data in ("linked", "../merged.jsonl"):
+        monkeypatch.chdir(project)
+        run_sweep(f"data.train={data}")
+        [run] = list_runs(project / "sweep")
+        bundle = project.parent / f"bundle-{len(data)}"
+        invoke_cli(capsys, "bundle", "sweep", bundle, "--data")
+        assert repeat_study(bundle, run_sweep, monkeypatch) == [run.name]

@@ -178,3 +178,11 @@ claims: [{better: lucky, than: tiny}, {better: llm, than: tiny}]
     assert [claim["verdict"] for claim in claims] == ["confirmed", "undecided"]
     table = qa_dist.read_answers("sweep")
     assert table[table.name == "llm"].groupby("seed").f1.mean().to_dict() == {1: 100, 2: 60, 3: 20}
+
+
+def test_an_axis_that_matters_at_the_tuned_values_is_accepted(project, run_sweep):
+    text = (
+        "axes: {model.reattention: [true, false]}\ntune: {space: {model.modeling_layers: [2, 3]}}"
+    )
+    write_grid(project, "tiny.yaml", text)
+    assert "4 runs" in run_sweep("--dry-run", "cluster.gpus_per_node=0")

@@ -167,6 +167,7 @@ def test_every_module_that_is_listed_as_neutral_exists():
         ("mine/__init__.py", "parent.glob('*.json')", "mine/params.json"),
         ("mine/__init__.py", "parent / 'tables'", "mine/tables/a.txt"),
         ("mine.py", "with_name('params.json')", "params.json"),
+        ("mine/__init__.py", "cwd() / 'params.json'", "params.json"),
     ],
 )
 def test_run_id_depends_on_the_files_that_a_plugin_names(project, module, expression, resource):

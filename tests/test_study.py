@@ -11,6 +11,7 @@ import pytest
 import qa_dist
 from benchmarks.simulated import simulate_run
 from qa_dist.config.site import Site
+from qa_dist.control.reconcile import submit_next_round
 from qa_dist.data import synthetic
 from qa_dist.planning.grid import expand_grid
 from qa_dist.planning.plan import make_plan
@@ -337,3 +338,14 @@ def test_a_study_runs_unattended_under_slurm_as_it_does_locally(
     expected = read_final_tables(tmp_path / "local")
     assert wait_until(lambda: read_final_tables(tmp_path / "slurm"), 300) == expected
     assert [row["status"] for row in expected if "trial" in row].count("diverged") == 1
+
+
+def test_a_study_that_is_cancelled_between_rounds_waits_for_a_launcher(project, run_sweep, capsys):
+    write_grid(project, "tiny.yaml", "train.max_steps: 3\ntune: {space: {train.lr: [0.1, 0.5]}}")
+    run_sweep()
+    (project / "sweep/jobs").mkdir(exist_ok=True)
+    invoke_cli(capsys, "cancel", "sweep")
+    submit_next_round(SweepDirectory(project / "sweep"), False, None)
+    assert len(list_runs(project / "sweep")) == 2
+    run_sweep()
+    assert len(list_runs(project / "sweep")) == 3

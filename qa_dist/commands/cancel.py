@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from qa_dist.jobs.queue_snapshot import list_active_jobs, record_job_ends
+from qa_dist.jobs.queue_snapshot import QueueSnapshot, record_job_ends
 from qa_dist.jobs.schedulers import create_scheduler
 from qa_dist.results.leaderboard import refresh_leaderboard
-from qa_dist.sweep.job_records import should_schedule_run
+from qa_dist.sweep.job_records import list_submissions, should_schedule_run
 from qa_dist.sweep.names import select_by_pattern
 from qa_dist.sweep.run import list_manifest_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -22,17 +22,28 @@ def cancel_runs(sweep: SweepDirectory, pattern: str) -> None:
     for run in list_manifest_runs(sweep, sweep.read_manifest()):
         names[run.directory] = run.names + names.get(run.directory, [])
     selected = set(select_by_pattern(names.items(), pattern))
+    if pattern == "*" and sweep.cancel_marker.parent.is_dir():
+        sweep.cancel_marker.touch()  # a study may be between two rounds
+    snapshot = QueueSnapshot(sweep)
     cancelled_count = 0
-    for submission, job_index in list(list_active_jobs(sweep)):
-        directories = map(sweep.get_run, submission.jobs[job_index])
-        pending = {item for item in directories if should_schedule_run(sweep, submission, item)}
-        for directory in sorted(pending & selected, key=names.__getitem__):
-            directory.cancel_marker.touch()
-            print(f"cancelled {names[directory][0]}")
-            cancelled_count += 1
-        if pending and pending <= selected and submission.job_ids:
-            scheduler = create_scheduler(submission.scheduler, sweep)
-            scheduler.cancel_jobs(submission, [submission.job_ids[job_index]])
+    for submission in list_submissions(sweep):
+        for job_index, job in enumerate(submission.jobs):
+            pending = {
+                item
+                for item in map(sweep.get_run, job)
+                if should_schedule_run(sweep, submission, item)
+            }
+            if not pending & selected:
+                continue
+            status = snapshot.get_job_status(submission, job_index)
+            if status.is_active or status.phase == "unsubmitted":
+                for directory in sorted(pending & selected, key=names.__getitem__):
+                    directory.cancel_marker.touch()
+                    print(f"cancelled {names[directory][0]}")
+                    cancelled_count += 1
+            if status.is_active and pending <= selected and submission.job_ids:
+                scheduler = create_scheduler(submission.scheduler, sweep)
+                scheduler.cancel_jobs(submission, [submission.job_ids[job_index]])
     if not cancelled_count:
         print("nothing to cancel: no matching run is queued or running")
     record_job_ends(sweep)

@@ -38,16 +38,29 @@ def list_resource_files(source: Path, options: tuple[str, ...]) -> list[Path]:
     values = [*options, *(node.value for node in nodes if isinstance(node, ast.Constant))]
     strings = {value for value in values if isinstance(value, str)}
     identifiers = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
-    if source.is_file():  # its directory is the user's whole project, so only exact names count
-        return _list_siblings(source, strings) if "__file__" in identifiers else []
+    # The directory around it is the user's whole project, so there only exact paths count.
+    siblings = _list_siblings(source, strings - _list_written_names(nodes))
+    if source.is_file():
+        return siblings
     if identifiers & _LISTING_FUNCTIONS:
         strings.add("*")
     components = {component for string in strings for component in string.split("/")}
-    return [
+    own_files = (
         file
         for file in _list_package_files(source)
         if file.suffix != ".py" and _is_named(file.relative_to(source), components)
-    ]
+    )
+    return sorted({*siblings, *own_files})
+
+
+def _list_written_names(nodes: list[ast.AST]) -> set[object]:
+    """Return the names that the code opens for writing, whose content is no input."""
+    names: set[object] = set()
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Name("open"), [ast.Constant(name), ast.Constant(str(mode)), *_]):
+                names |= set() if "r" in mode else {name}
+    return names
 
 
 def _list_siblings(module: Path, strings: set[str]) -> list[Path]:

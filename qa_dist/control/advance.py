@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from qa_dist.control.fail_fast import abort_on_repeated_failure
 from qa_dist.control.reconcile import DecisionHandler, SupervisorProcess, submit_next_round
 from qa_dist.errors import InputError, RunError
-from qa_dist.jobs.queue_snapshot import list_active_jobs, record_job_ends
+from qa_dist.jobs.queue_snapshot import has_active_jobs, record_job_ends
 from qa_dist.results.leaderboard import Leaderboard, refresh_leaderboard
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.storage import get_last_line
@@ -62,7 +62,7 @@ def end_job(
     """Record the calling job's end and, if it was the sweep's last, advance the sweep."""
     record_job_end(sweep, submission, job_index, JobStatus("stopped"))
     with suppress(RunError):  # without an answer from the scheduler, this may be the last job
-        if next(list_active_jobs(sweep), None):
+        if has_active_jobs(sweep):
             return
     advance_sweep(sweep, may_submit)
 

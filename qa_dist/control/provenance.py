@@ -1,15 +1,17 @@
 """source/: a portable copy of the grid, configs, plug-ins and predictions, and the launch."""
 
+import os
 import platform
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import qa_dist
 from qa_dist.config.code import hash_training_code
-from qa_dist.config.plugins import list_user_files
+from qa_dist.config.plugins import list_option_values, list_user_files
 from qa_dist.planning.grid import Grid
 from qa_dist.planning.plan import Plan
 from qa_dist.planning.portable_study import PortableStudy
@@ -18,7 +20,9 @@ from qa_dist.runs.evaluations import SCORES, read_evaluation, write_evaluation
 from qa_dist.runs.records import EvaluationResult
 from qa_dist.runs.scored_answers import AnswerKey, ScoredPredictions
 from qa_dist.storage import hash_bytes, hash_file, write_atomically
+from qa_dist.sweep.inputs import hash_own_files
 from qa_dist.sweep.launch_record import UNEDITED_DIRECTORY, DataRecord, Launch
+from qa_dist.sweep.publication import remove_directories
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 _PACKAGES = (
@@ -39,7 +43,12 @@ def store_predictions(sweep: SweepDirectory, predictions: ExternalPredictions) -
         write_evaluation(directory, answers, file.has_answers)
 
 
-def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: Sequence[str]) -> None:
+class Sources(NamedTuple):
+    launch: Launch
+    study: PortableStudy
+
+
+def collect_sources(grid: Grid, plan: Plan, overrides: Sequence[str]) -> Sources:
     predictions = defaultdict[str, dict[str, str]](dict)
     for answers in plan.external_predictions:
         predictions[answers.path] |= answers.scored_texts
@@ -60,7 +69,9 @@ def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: Sequ
     data = []
     for role, file in files.values():
         if role != "pretrained":
-            data.append(DataRecord(file=file, paths=study.locate_data(file)))
+            data.append(
+                DataRecord(file=file, paths=study.locate_data(file), digests=hash_own_files(file))
+            )
         elif Path(file.name).is_absolute():
             data.append(DataRecord(file=file, paths=[f"{study.locate_path(Path(file.name))}/"]))
         else:
@@ -72,9 +83,16 @@ def store_sources(sweep: SweepDirectory, grid: Grid, plan: Plan, overrides: Sequ
         data=data,
         files={path: hash_bytes(content) for path, content in study.files.items()},
         resources=[str(path) for path in plugin_files if path.suffix != ".py"],
+        option_files=remove_directories(
+            list(filter(os.path.isfile, list_option_values(plan.list_models())))
+        ),
     )
-    _update_files(sweep, study)
-    launch.write(sweep.launch_file)
+    return Sources(launch, study)
+
+
+def store_sources(sweep: SweepDirectory, sources: Sources) -> None:
+    _update_files(sweep, sources.study)
+    sources.launch.write(sweep.launch_file)
 
 
 def _update_files(sweep: SweepDirectory, study: PortableStudy) -> None:

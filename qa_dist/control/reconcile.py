@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from qa_dist.control.provenance import store_predictions, store_sources
+from qa_dist.control.provenance import collect_sources, store_predictions, store_sources
 from qa_dist.errors import InputError, RunError
 from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.schedulers import JobRequest, Scheduler, create_scheduler
@@ -72,7 +72,9 @@ def reconcile_sweep(
     """Store a launcher's inputs, then read the sweep, decide, and submit what is due."""
     sweep = scheduler.sweep
     variables = create_code_snapshot(launch.plan.list_models())
+    sources = collect_sources(launch.grid, launch.plan, launch.overrides)
     with sweep.hold_lock("launch"):
+        sweep.cancel_marker.unlink(missing_ok=True)
         for predictions in launch.plan.external_predictions:
             store_predictions(sweep, predictions)
         store_inputs(sweep, launch.plan.list_datasets())
@@ -84,7 +86,7 @@ def reconcile_sweep(
         if _request_evaluations(sweep, plan):  # a run may have ended just before its request
             decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
         request, submissions = _prepare_jobs(plan, scheduler, decision, variables)
-        store_sources(sweep, launch.grid, launch.plan, launch.overrides)
+        store_sources(sweep, sources)
         if on_decision:
             on_decision(decision)
         if submissions:
@@ -102,7 +104,8 @@ def submit_next_round(
     if not (sweep / STUDY_FILE).exists() or sweep.has_user_file(STUDY_FILE):
         return None
     with sweep.hold_lock("launch"):
-        if any(run.state not in ("done", "failed", "new") for run in poll_runs(sweep)):
+        states = {run.state for run in poll_runs(sweep)}
+        if states - {"done", "failed", "new"} or sweep.cancel_marker.exists():
             return None
         study = Study.read(sweep / STUDY_FILE)
         plan = replay_study(study, sweep)
@@ -229,6 +232,7 @@ def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
                 compatible_names[manifest.resume_compatibility_hash].append(directory.name)
     replaced = {run.directory for run in decision.to_replace}
     for directory in (run.directory for run in decision.to_start):
+        directory.cancel_marker.unlink(missing_ok=True)
         spec = plan.specs[directory.name]
         names = compatible_names[spec.identity.resume_compatibility_hash]
         predecessors = [name for name in names if name != directory.name]

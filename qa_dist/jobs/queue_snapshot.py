@@ -1,6 +1,5 @@
 """Ask the schedulers about a sweep's jobs, and record those that have ended."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 
@@ -13,7 +12,7 @@ from qa_dist.sweep.run import Run, read_runs
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
-class _QueueSnapshot:
+class QueueSnapshot:
     def __init__(self, sweep: SweepDirectory) -> None:
         self._sweep = sweep
         self._get_scheduler = cache(partial(create_scheduler, sweep=sweep))
@@ -30,7 +29,7 @@ class _QueueSnapshot:
 
 def poll_runs(sweep: SweepDirectory, manifest: SweepManifest | None = None) -> list[Run]:
     """Read the runs against one snapshot of each scheduler's queue."""
-    return read_runs(sweep, manifest, _QueueSnapshot(sweep).get_job_status)
+    return read_runs(sweep, manifest, QueueSnapshot(sweep).get_job_status)
 
 
 def record_job_ends(sweep: SweepDirectory) -> None:
@@ -39,11 +38,12 @@ def record_job_ends(sweep: SweepDirectory) -> None:
         poll_runs(sweep)
 
 
-def list_active_jobs(sweep: SweepDirectory) -> Iterator[tuple[JobSubmission, int]]:
-    """Yield each job that is in the queue and has not recorded its end, the last ones first."""
-    snapshot = _QueueSnapshot(sweep)
-    for submission in job_records.list_submissions(sweep):
-        for job_index in reversed(range(len(submission.jobs))):
-            statuses = partial(job_records.read_job_status, sweep), snapshot.get_job_status
-            if all(get_status(submission, job_index).is_active for get_status in statuses):
-                yield submission, job_index
+def has_active_jobs(sweep: SweepDirectory) -> bool:
+    """Return whether any job is in the queue and has not recorded its end."""
+    snapshot = QueueSnapshot(sweep)
+    return any(
+        job_records.read_job_status(sweep, submission, job_index).is_active
+        and snapshot.get_job_status(submission, job_index).is_active
+        for submission in job_records.list_submissions(sweep)
+        for job_index in reversed(range(len(submission.jobs)))  # the last ones end last
+    )

@@ -31,9 +31,9 @@ def get_effective_settings(spec: RunSpec) -> Settings:
     return {key: value for key, value in spec.identity.inputs.items() if not is_inert.get(key)}
 
 
-def hash_experiment(point: GridPoint, spec: RunSpec) -> str:
+def hash_experiment(trials: list[RunSpec]) -> str:
     """Return a hash that is equal for configurations that train alike, whatever their seeds."""
-    return hash_value([get_effective_settings(spec) | {"train.seed": None}, repr(point.search)])
+    return hash_value([get_effective_settings(spec) | {"train.seed": None} for spec in trials])
 
 
 def check_axes(experiments: Iterable[tuple[GridPoint, str]]) -> None:

@@ -65,6 +65,7 @@ def replay_study(study: Study, sweep: SweepDirectory) -> Plan:
 class _SeedGroup:
     point: GridPoint  # the first
     specs: dict[str, RunSpec] = field(default_factory=dict)  # by run directory name
+    trial_specs: list[RunSpec] = field(default_factory=list)  # without tuning, the first spec
 
     @property
     def first_spec(self) -> RunSpec:
@@ -74,9 +75,9 @@ class _SeedGroup:
 def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     """Prepare the data and identify every run. A study has no trials until it is advanced."""
     groups = _group_seeds(grid.points, site, sweep, log)
-    experiments = {
-        name: hash_experiment(group.point, group.first_spec) for name, group in groups.items()
-    }
+    for group in groups.values():
+        group.trial_specs = _sample_specs(group.point, site, log) or [group.first_spec]
+    experiments = {name: hash_experiment(group.trial_specs) for name, group in groups.items()}
     check_axes((groups[name].point, experiments[name]) for name in groups)
     dataset_names = _name_datasets([group.first_spec.data["dev"] for group in groups.values()])
     configurations = [_build_configuration(*item, dataset_names) for item in groups.items()]
@@ -102,7 +103,7 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     )
     study = None
     if any(point.search.space or point.seed_stages for point in grid.points):
-        study = _build_study(manifest, groups, site, log)
+        study = _build_study(manifest, groups)
     specs = {
         name: spec for group in reversed(groups.values()) for name, spec in group.specs.items()
     }
@@ -181,21 +182,18 @@ def _build_configuration(
     )
 
 
-def _build_study(
-    manifest: SweepManifest, groups: dict[str, _SeedGroup], site: Site, log: Log
-) -> Study:
+def _build_study(manifest: SweepManifest, groups: dict[str, _SeedGroup]) -> Study:
     manifest = manifest.model_copy(deep=True)
     candidates = {}
     tuned_keys: set[str] = set()
     for configuration in manifest.configurations:
         if group := groups.get(configuration.name):
-            sampled_specs = _sample_specs(group.point, site, log) or [group.first_spec]
             # A variant may not read all of the grid's space, as a pretrained one does not.
-            keys = list_effective_keys(group.point.search.space, sampled_specs)
+            keys = list_effective_keys(group.point.search.space, group.trial_specs)
             tuned_keys.update(keys)
             specs: dict[str, RunSpec] = {}
-            for spec in sampled_specs:
-                specs.setdefault(hash_experiment(group.point, spec), spec)
+            for spec in group.trial_specs:
+                specs.setdefault(hash_experiment([spec]), spec)
             candidates[configuration.name] = Candidate(
                 seeds=[seed for seed, _ in configuration.runs],
                 templates=list(map(RunTemplate.from_spec, specs.values())),

@@ -8,6 +8,7 @@ import glob
 import json
 import os
 from collections.abc import Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ import yaml
 from qa_dist.config.schema import Settings, is_file_key
 from qa_dist.config.settings import (
     flatten_settings,
-    get_shipped_directory,
     locate_file,
     parse_overrides,
     read_yaml,
@@ -45,13 +45,10 @@ class PortableStudy:
         self.inputs: set[Path] = set()  # the user's files that were read
         self._predictions = predictions
         self._outside_directories: dict[Path, Path] = {}
-        is_shipped = _is_shipped(grid_path, "configs/grids")
-        self._root = Path.cwd() if is_shipped else grid_path.parent.resolve()
-        if is_shipped and not revisions:
-            self.grid = grid_path.stem
-            return
-        self.grid = f"{grid_path.stem}-pinned.yaml" if is_shipped else grid_path.name
-        tree = {"include": grid_path.stem} if is_shipped else self._rewrite_grid(grid_path)
+        self._references: dict[str, str] = {}  # to configs, by how they were written
+        self._root = grid_path.parent.resolve()
+        self.grid = grid_path.name
+        tree = self._rewrite_grid(grid_path)
         self._add_yaml(Path(self.grid), tree | ({"revisions": revisions} if revisions else {}))
 
     def rewrite_overrides(self, arguments: Iterable[str]) -> list[str]:
@@ -63,12 +60,15 @@ class PortableStudy:
 
     def locate_data(self, file: EncodedFile) -> list[str]:
         """Return where the project expects the user's own files of a data set, in their order."""
-        return [
-            str(self._locate(source.path, _get_anchor(Path(name))))
-            for name in file.names or [file.name]
-            if Path(name).is_absolute()
-            for source in find_dataset(name, Site()).sources
-        ]
+        locations = []
+        for name in filter(os.path.isabs, file.names or [file.name]):
+            pattern = name if not Path(name).exists() else glob.escape(name)
+            matches = glob.glob(f"{pattern}/*" if Path(name).is_dir() else pattern, recursive=True)  # noqa: PTH207
+            # A source's own path has its links resolved, and so may be anywhere.
+            paths = {resolve_directory(path): path for path in map(Path, matches)}
+            for source in find_dataset(name, Site()).sources:
+                locations.append(str(self._locate(paths[source.path], _get_anchor(Path(name)))))
+        return locations
 
     def locate_path(self, path: Path) -> Path:
         return self._locate(path, _get_anchor(path))
@@ -76,8 +76,6 @@ class PortableStudy:
     def _locate(self, path: Path, anchor: Path) -> Path:
         """Keep a path that is below the grid's directory, and number the other directories."""
         relative_path = os.path.relpath(path, anchor)
-        if not Path(path).is_relative_to(anchor):  # it was resolved through a link
-            relative_path = os.path.relpath(path, anchor.resolve())
         if (anchor := anchor.resolve()).is_relative_to(self._root):
             return anchor.relative_to(self._root) / relative_path
         directory = Path(f"inputs-{len(self._outside_directories) + 1}")
@@ -105,7 +103,6 @@ class PortableStudy:
             "base": lambda name: self._add_yaml_file(name, "config", *directories),
             "include": lambda name: self._add_yaml_file(name, "grid", *directories),
             "axes": rewrite_section,
-            "exclude": rewrite_section,
             "variants": lambda variants: {
                 name: rewrite_section(variants[name]) for name in variants
             },
@@ -114,10 +111,21 @@ class PortableStudy:
         }
         for key in filter(grid.__contains__, rewriters):
             grid[key] = _map_values(rewriters[key], grid[key])
-        if "exclude" in grid:  # a rule on private keys alone is now empty, and would match all
-            rules = grid["exclude"] if isinstance(grid["exclude"], list) else [grid["exclude"]]
+        if rules := grid.get("exclude"):
+            rules = map(self._rewrite_rule, _list_values(rules), repeat(origin), repeat(target))
             grid["exclude"] = list(filter(None, rules))
         return grid | self._rewrite_section(settings, *directories)
+
+    def _rewrite_rule(self, rule: dict[str, Any], origin: Path, target: Path) -> Settings | None:
+        """Return None for an exclusion by a private key, without which it would match more."""
+        base = rule.pop("base", None)  # which is compared as text, and may be of an included grid
+        settings = flatten_settings({key: rule[key] for key in rule.keys() - {"variant"}}, origin)
+        if settings != select_public_settings(settings, PUBLIC_CLUSTER_KEYS):
+            return None
+        rewritten = self._rewrite_section(rule, origin, target, PUBLIC_CLUSTER_KEYS)
+        if base:
+            rewritten["base"] = [self._references.get(name, name) for name in _list_values(base)]
+        return remove_directories(rewritten)
 
     def _rewrite_section(
         self, tree: dict[str, Any], origin: Path, target: Path, cluster_keys: tuple[str, ...] = ()
@@ -153,15 +161,15 @@ class PortableStudy:
         """Add the grid or config that `name` refers to, and return the new reference."""
         shipped_directory = "configs/grids" if kind == "grid" else "configs/presets"
         path = locate_file(name, kind, shipped_directory, origin)
-        if _is_shipped(path, shipped_directory):
-            return path.stem
         if kind == "grid":
             tree = self._rewrite_grid(path)
         else:
-            path = path.resolve()  # a config's own references start from the target of a link
-            tree = self._rewrite_section(*self._read_tree(path))
+            tree, _, directory = self._read_tree(path)
+            # A config's own references start from the target of a link.
+            tree = self._rewrite_section(tree, path.resolve().parent, directory)
         self._add_yaml(location := self.locate_path(path), tree)
-        return os.path.relpath(location, target)
+        self._references[name] = os.path.relpath(location, target)
+        return self._references[name]
 
     def _add_predictions(self, files: Any, origin: Path, target: Path) -> Any:
         if isinstance(files, dict):
@@ -182,8 +190,8 @@ def _get_anchor(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.is_dir())
 
 
-def _is_shipped(path: Path, shipped_directory: str) -> bool:
-    return path.is_relative_to(get_shipped_directory(shipped_directory))
+def _list_values(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _map_values(function: Any, value: Any) -> Any:

@@ -87,6 +87,7 @@ class _Bundler:
             configuration.settings = remove_directories(settings)
             for trial in configuration.trials:
                 trial.values = remove_directories(trial.values)
+                trial.error = trial.error and "failed"  # its text may hold anything
             for names in map(configuration.list_predictions, configuration.predictions):
                 for name in names:
                     self._add_evaluation(self.sweep.get_predictions_directory(name))
@@ -167,6 +168,11 @@ class _Bundler:
             )
             return
         _write_record(launch, self.bundle.launch_file)
+        self.missing += [
+            f"{name}, which model.options names"
+            for name in launch.option_files
+            if name not in launch.resources
+        ]
         for path in launch.files:
             if path in launch.resources and not self._is_requested(path):
                 option = shlex.join(["--include", path])
@@ -199,8 +205,12 @@ class _Bundler:
         self._copy_files(self.sweep.get_data_directory(file.source_key), [inputs.DIGESTS_FILE])
         for copy in copies:
             self._copy_file(copy)
-        for path, copy in zip(record.paths, copies, strict=False):
-            self._copy_file(copy, self.sweep.launch_file.parent / path)
+        if record.digests:  # which an earlier release did not record
+            exact_copies = inputs.find_exact_copies(self.sweep, file, record.digests)
+            for path, copy in zip(record.paths, exact_copies, strict=True):
+                self._copy_file(copy, self.sweep.launch_file.parent / path)
+                self._copy_file(copy)
+            self._copy_files(exact_copies[0].parents[1], [inputs.DIGESTS_FILE])
         self.taken += names
 
     def _add_questions(self) -> None:

@@ -17,7 +17,14 @@ from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_scored_sets
 from qa_dist.data.shards import find_dataset
 from qa_dist.data.sources import Source
 from qa_dist.errors import InputError
-from qa_dist.storage import CorruptFileError, Record, RelativePath, hash_file, write_atomically
+from qa_dist.storage import (
+    CorruptFileError,
+    Record,
+    RelativePath,
+    hash_file,
+    hash_value,
+    write_atomically,
+)
 from qa_dist.sweep.manifest import Configuration
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
@@ -30,18 +37,43 @@ class _Digests(Record):
 
 
 def store_inputs(sweep: SweepDirectory, datasets: Iterable[PreparedData]) -> None:
-    files = {(role, file.content): file for data in datasets for role, file in data.items()}
-    for (role, _), file in files.items():
+    files = {
+        (role, file.content, file.name): file for data in datasets for role, file in data.items()
+    }
+    for (role, *_), file in files.items():
         questions = sweep.get_questions_directory(file.comparison_key)
         if (role == "dev" or is_test_role(role)) and not _is_intact(questions):
             _copy_files({path.name: path for path in file.directory.iterdir()}, questions)
-        copy_directory = sweep.get_data_directory(file.source_key)
-        if role != "pretrained" and not _is_intact(copy_directory):
-            paths = _list_own_files(file)
-            if paths and sum(path.stat().st_size for path in paths) <= MAX_COPY_BYTES:
-                # Shards from several directories may share a name.
-                shards = {f"{index:05}/{path.name}": path for index, path in enumerate(paths)}
-                _copy_files(shards, copy_directory)
+        if role != "pretrained" and (digests := hash_own_files(file)):
+            directory = sweep.get_data_directory(file.source_key)
+            if _is_intact(directory):  # it may hold the same questions in another layout
+                directory = _choose_directory(sweep, file, digests)
+            # Shards from several directories may share a name.
+            paths = enumerate(_list_own_files(file))
+            if not _is_intact(directory):
+                _copy_files({f"{index:05}/{path.name}": path for index, path in paths}, directory)
+
+
+def hash_own_files(file: EncodedFile) -> list[str]:
+    """Return the digests of a data set's files, or none if the sweep does not copy them."""
+    paths = _list_own_files(file)
+    is_copied = sum(path.stat().st_size for path in paths) <= MAX_COPY_BYTES
+    return list(map(hash_file, paths)) if is_copied else []
+
+
+def find_exact_copies(sweep: SweepDirectory, file: EncodedFile, digests: list[str]) -> list[Path]:
+    """Return the copies of the files that have these digests. Raise CorruptFileError without."""
+    directory = _choose_directory(sweep, file, digests)
+    if not _is_intact(directory):
+        raise _build_error(directory)
+    return [directory / path for path in _Digests.read(directory / DIGESTS_FILE).digests]
+
+
+def _choose_directory(sweep: SweepDirectory, file: EncodedFile, digests: list[str]) -> Path:
+    directory = sweep.get_data_directory(file.source_key)
+    record = _Digests.read_if_valid(directory / DIGESTS_FILE)
+    is_first_layout = record is None or list(record.digests.values()) == digests
+    return directory if is_first_layout else sweep.get_data_directory(hash_value(digests))
 
 
 def list_copies(sweep: SweepDirectory, file: EncodedFile) -> list[Path]:

@@ -81,7 +81,6 @@ class JobSubmission(Record):
         for index, names in enumerate(self.jobs):
             for run in map(sweep.get_run, names):
                 JobAssignment(token=self.token, index=index).write(run.assignment_file)
-                run.cancel_marker.unlink(missing_ok=True)
 
 
 class JobAssignment(Record):

@@ -14,6 +14,7 @@ UNEDITED_DIRECTORY = ".listed"
 class DataRecord(Record):
     file: EncodedFile
     paths: list[RelativePath]  # where the grid expects the user's own files, under source/
+    digests: list[str] = Field(default_factory=list)  # of those files
 
 
 class Launch(Record):
@@ -23,6 +24,7 @@ class Launch(Record):
     data: list[DataRecord]
     files: dict[RelativePath, str] | None = None  # digests; an earlier release listed none
     resources: list[str] = Field(default_factory=list)  # the plug-ins' files that are not code
+    option_files: list[str] = Field(default_factory=list)  # that `model.options` names
 
     def find_file(self, source_directory: Path, path: str) -> Path | None:
         """Return the listed version of a file, or None if it was changed or removed."""

@@ -41,6 +41,11 @@ class SweepDirectory:
     def launch_file(self) -> Path:
         return self.path / "source" / "launch.json"
 
+    @property
+    def cancel_marker(self) -> Path:
+        """Return the file that keeps a study's next round from being submitted."""
+        return self.get_job_file("sweep", "cancelled")
+
     def check_ownership(self) -> None:
         """Raise InputError if a launch here would replace or remove one of the user's files."""
         if (self / ".launch.lock").exists() or SweepManifest.read_if_valid(self / "sweep.json"):
