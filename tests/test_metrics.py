@@ -35,6 +35,11 @@ def test_score_answer_returns_exact_match_and_f1(prediction, golds, exact, f1):
         ("mlqa-ar", "الكتاب،", "كتاب", 1, 1),
         ("mlqa-hi", "दिल्ली।", "नई दिल्ली", 0, 2 / 3),
         ("mlqa-zh", "1987年", "1987 年5月", 0, 2 / 3),
+        ("jsquad", "Tokyo  タワー。", "tokyo タワー", 1, 1),
+        ("jsquad", "a b", "ab", 0, 4 / 5),
+        ("cmrc", "《Oak》（北港）", "oak北港", 1, 1),
+        ("cmrc", "北港 old oak", "北港old oak", 0, 1),
+        ("cmrc", "1,200.5元", "1,200.5", 0, 2 / 3),
         ("characters", "東京タワー。", "タワー", 0, 3 / 4),
     ],
 )

@@ -26,6 +26,8 @@ Scoring = Literal[
     "auto",
     "squad",
     "korquad",
+    "jsquad",
+    "cmrc",
     "mlqa-ar",
     "mlqa-de",
     "mlqa-en",

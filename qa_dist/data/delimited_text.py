@@ -82,8 +82,10 @@ def _normalise_names(cells: list[str]) -> list[str]:
 def _parse_cell(column: str, cell: str) -> Any:
     """Only the columns that hold lists elsewhere are parsed, so that other text stays text."""
     # A single answer may itself be text such as "[1]", but hardly a list of quoted strings.
-    openings = ("['", '["') if column in ("answer", "answer_text") else ("[", "{")
-    if not column.startswith("answer") or not cell.lstrip().startswith(openings):
+    openings = ("['", '["') if column in ("answer", "answer_text", "text") else ("[", "{")
+    if not (column.startswith("answer") or column == "text") or not cell.lstrip().startswith(
+        openings
+    ):
         return cell
     try:
         return json.loads(cell)

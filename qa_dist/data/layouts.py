@@ -1,5 +1,7 @@
 """Turn a file's records into questions: SQuAD's layout, MRQA's, or a flat one."""
 
+import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +9,12 @@ Entry = dict[str, Any]
 
 _FLAT_TEXT_KEYS = ("answers.text", "answer_text", "answer")
 _FLAT_START_KEYS = ("answers.answer_start", "answer_start")
+ANSWER_KEY_NAMES = (
+    "'answers', 'answers.text', 'answer_text', 'answer', or 'text' with 'answer_start'"
+)
+# QuAC and SubjQA append one of these to each passage, and its span means "no answer".
+_NO_ANSWER_SENTINELS = ("CANNOTANSWER", "ANSWERNOTFOUND")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
 class GoldAnswer(NamedTuple):
@@ -33,7 +41,7 @@ def parse_questions(values: Iterable[Any], articles: tuple[str, ...]) -> Iterato
         try:
             yield _parse_question(entry, paragraph)
         except KeyError as error:
-            keys = ", ".join(map(repr, list(paragraph | entry)[:12]))
+            keys = _format_keys(paragraph | entry)
             raise LayoutError(
                 f"{location}: {error} is missing; found the keys {keys}, and expected 'context' "
                 "with 'question' and 'answers' or with 'qas', or else 'paragraphs'"
@@ -45,9 +53,16 @@ def parse_questions(values: Iterable[Any], articles: tuple[str, ...]) -> Iterato
 def parse_text(value: Any, key: str) -> str:
     if type(value) is int:  # e.g. a year that a spreadsheet converted to a number
         return str(value)
+    if type(value) is float and math.isfinite(value):
+        return str(value).removesuffix(".0")
     if not isinstance(value, str):
         raise TypeError(f"{key!r} should be text, not {value!r:.40}")
     return value
+
+
+def remove_sentinel(answer: str) -> str:
+    """Return the empty answer in place of a text that stands for it."""
+    return "" if answer.strip() in _NO_ANSWER_SENTINELS else answer
 
 
 def parse_id(entry: Entry) -> str:
@@ -78,13 +93,17 @@ def _iterate_entries(
 def _unwrap_records(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, dict) and "context" not in value:
-            value = value["data"] if isinstance(value.get("data"), list) else value
+            data = value.get("data")
+            if isinstance(data, list) or (isinstance(data, dict) and "paragraphs" in data):
+                value = data
         for record in _ensure_list(value):
             if not isinstance(record, dict) or record.keys() != {"header"}:  # MRQA's first line
                 yield record
 
 
 def _iterate_objects(items: Any, item_name: str) -> Iterator[tuple[str, Entry]]:
+    if isinstance(items, dict):  # converters from XML write a list of one in this way
+        items = [items]
     if not isinstance(items, list | Iterator):
         raise LayoutError(f"{item_name}s should be a list, not {items!r:.40}")
     for number, item in enumerate(items, 1):
@@ -99,23 +118,37 @@ def _parse_question(entry: Entry, paragraph: Entry) -> Question:
     flag = str(entry.get("is_impossible")).strip().lower()
     if flag in ("true", "1", "1.0"):
         return Question(identifier, passage, text, [], is_marked_impossible=True)
-    answers = _parse_answers(entry)
+    answers = _parse_answers(entry, passage)
+    spans = [answer for answer in answers or () if remove_sentinel(answer.text)]
+    if answers and len(spans) < len(answers):
+        if 2 * len(spans) <= len(answers):  # as in QuAC's script, the majority decides
+            return Question(identifier, passage, text, [], is_marked_impossible=True)
+        answers = spans
     if not answers and flag in ("false", "0", "0.0"):
         answers = None
     return Question(identifier, passage, text, answers, _parse_detected_span(entry, passage))
 
 
-def _parse_answers(entry: Entry) -> list[GoldAnswer] | None:
+def _parse_answers(entry: Entry, passage: str) -> list[GoldAnswer] | None:
     if (pairs := _pair_texts_with_starts(entry)) is None:
         return None
     answers = [
-        GoldAnswer("" if text is None else parse_text(text, "text"), _parse_offset(start))
-        for text, start in pairs
+        GoldAnswer(_parse_answer_text(text, passage), _parse_offset(start)) for text, start in pairs
     ]
     if written := [answer for answer in answers if answer.text.strip()]:
         return written
     # The start -1 is a common mark for "no answer". Any other blank is a label that was lost.
     return [] if all(answer.start == -1 for answer in answers) else None
+
+
+def _parse_answer_text(value: Any, passage: str) -> str:
+    """Return the answer as text. A decimal number gets the passage's spelling, such as "4.90"."""
+    text = "" if value is None else parse_text(value, "text")
+    if type(value) is float:
+        spellings = [number for number in _NUMBER.findall(passage) if float(number) == value]
+        if spellings and text not in spellings:
+            return spellings[0]
+    return text
 
 
 def _pair_texts_with_starts(entry: Entry) -> list[tuple[Any, Any]] | None:
@@ -127,6 +160,8 @@ def _pair_texts_with_starts(entry: Entry) -> list[tuple[Any, Any]] | None:
     else:
         texts = next((entry[key] for key in _FLAT_TEXT_KEYS if key in entry), answers)
         starts = next((entry[key] for key in _FLAT_START_KEYS if key in entry), None)
+        if starts is not None and entry.keys().isdisjoint(("answers", *_FLAT_TEXT_KEYS)):
+            texts = _get_text_beside_start(entry, starts)
     if texts is None:
         return None
     texts = _ensure_list(texts)
@@ -134,6 +169,20 @@ def _pair_texts_with_starts(entry: Entry) -> list[tuple[Any, Any]] | None:
     if len(texts) != len(starts):
         raise ValueError(f"'answers' has {len(texts)} texts but {len(starts)} starts")
     return list(zip(texts, starts, strict=True))
+
+
+def _get_text_beside_start(entry: Entry, starts: Any) -> Any:
+    """Return `text`, as Haystack names the answer. A valid start shows that it is not hidden."""
+    if "text" not in entry and starts not in ("", -1, "-1", []):
+        raise ValueError(
+            f"it has an answer's start but no text; found the keys {_format_keys(entry)}, and "
+            f"expected {ANSWER_KEY_NAMES}"
+        )
+    return entry.get("text")
+
+
+def _format_keys(entry: Entry) -> str:
+    return ", ".join(map(repr, list(entry)[:12]))
 
 
 def _parse_detected_span(entry: Entry, passage: str) -> GoldAnswer | None:

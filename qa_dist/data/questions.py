@@ -5,7 +5,15 @@ from typing import Any
 
 import xxhash
 
-from qa_dist.data.layouts import LayoutError, Question, parse_id, parse_questions, parse_text
+from qa_dist.data.layouts import (
+    ANSWER_KEY_NAMES,
+    LayoutError,
+    Question,
+    parse_id,
+    parse_questions,
+    parse_text,
+    remove_sentinel,
+)
 from qa_dist.data.records import read_records
 from qa_dist.data.scripts import ScriptCounter
 from qa_dist.data.shards import Dataset
@@ -53,8 +61,7 @@ class QuestionReader:
             self._digests[question.id] = digest
             self.hasher.update(digest.to_bytes(8))
             self.has_answers |= bool(question.answers) or question.is_marked_impossible
-            if question.answers:
-                self.scripts.add_answer(question.answers[0].text)
+            self.scripts.add_question(question)
             yield question
 
     def _hash_question(self, question: Question) -> int:
@@ -71,8 +78,8 @@ class QuestionReader:
 
 def format_missing_answers(location: str) -> str:
     return (
-        f"{location}: no question has an answer under 'answers', so it cannot be trained on or "
-        "scored; if they are hidden, use it as data.test or with `qa-dist predict`"
+        f"{location}: no question has an answer under {ANSWER_KEY_NAMES}, so it cannot be trained "
+        "on or scored; if they are hidden, use it as data.test or with `qa-dist predict`"
     )
 
 
@@ -95,8 +102,13 @@ def read_predictions(source: Source) -> dict[str, str]:
         )
     predictions: dict[str, str] = {}
     for question_id, answer in pairs:
+        if isinstance(answer, list) and all(isinstance(span, str) for span in answer):
+            raise InputError(
+                f"{source.path}: the answer to {question_id!r} is a list, but should be one text; "
+                "answers of several spans, as in Quoref, are not supported"
+            )
         try:
-            text = "" if answer is None else parse_text(answer, question_id)
+            text = "" if answer is None else remove_sentinel(parse_text(answer, question_id))
         except TypeError as error:
             raise InputError(f"{source.path}: the answer to {error}") from None
         if predictions.setdefault(question_id, text) != text:

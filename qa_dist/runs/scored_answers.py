@@ -6,6 +6,7 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 
 from qa_dist.data.corpus import Corpus
+from qa_dist.data.layouts import remove_sentinel
 from qa_dist.data.outcomes import OUTCOME
 from qa_dist.runs.records import Scores
 from qa_dist.scoring.metrics import SCORERS, Score, summarise_official_scores
@@ -24,7 +25,8 @@ class AnswerKey:
         return None if golds is None else self.scorer.score_answer(text, golds)
 
     def _score_span(self, example: int, start: int, end: int) -> Score | None:
-        return self.score_text(example, self.corpus.get_span_text(example, start, end))
+        text = self.corpus.get_span_text(example, start, end)
+        return self.score_text(example, remove_sentinel(text))
 
 
 @dataclass

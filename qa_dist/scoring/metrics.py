@@ -5,6 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import regex
@@ -23,6 +24,8 @@ _MLQA_ARTICLES = {
     "zh": None,
 }
 _CHINESE_TOKEN = re.compile(r"[\u4e00-\u9fa5]|[^\s\u4e00-\u9fa5]+")
+_CMRC_PUNCTUATION = str.maketrans("", "", "-:_*^/\\~`+=，。：？！“”；’《》·、「」（）－～『』")
+_CMRC_SEGMENT = re.compile(r"[\u4e00-\u9fa5]|[^\u4e00-\u9fa5]+")
 
 
 class Score(NamedTuple):
@@ -32,10 +35,19 @@ class Score(NamedTuple):
     is_answerability_correct: bool  # on whether there is an answer
 
 
+def _count_shared_tokens(predicted: Sequence[str], reference: Sequence[str]) -> int:
+    return (Counter(predicted) & Counter(reference)).total()
+
+
+def _count_longest_shared_run(predicted: Sequence[str], reference: Sequence[str]) -> int:
+    return SequenceMatcher(None, predicted, reference, autojunk=False).find_longest_match().size
+
+
 @dataclass(frozen=True)
 class Scorer:
     normalise: Callable[[str], list[str]]  # into the words that exact match compares
-    has_character_f1: bool = False
+    split_words: Callable[[list[str]], Sequence[str]] = list  # into the tokens that F1 counts
+    count_overlap: Callable[[Sequence[str], Sequence[str]], int] = _count_shared_tokens
     # Of gold answers that normalise to nothing, such as ".". Only SQuAD 2.0's script ignores them.
     ignores_empty_golds: bool = False
 
@@ -53,13 +65,12 @@ class Scorer:
             f1 = max((self._compute_f1(predicted, words) for words in references), default=0)
         return Score(float(exact), f1, bool(golds), bool(prediction) == bool(golds))
 
-    def _compute_f1(self, predicted: Sequence[str], reference: Sequence[str]) -> float:
-        if self.has_character_f1:
-            predicted, reference = "".join(predicted), "".join(reference)
+    def _compute_f1(self, predicted_words: list[str], reference_words: list[str]) -> float:
+        predicted = self.split_words(predicted_words)
+        reference = self.split_words(reference_words)
         if set(predicted).isdisjoint(reference):
             return 0
-        overlap_count = (Counter(predicted) & Counter(reference)).total()
-        return 2 * overlap_count / (len(predicted) + len(reference))
+        return 2 * self.count_overlap(predicted, reference) / (len(predicted) + len(reference))
 
 
 def _normalise_squad(text: str) -> list[str]:
@@ -68,6 +79,22 @@ def _normalise_squad(text: str) -> list[str]:
 
 def _normalise_korquad(text: str) -> list[str]:
     return text.translate(_KORQUAD_SEPARATORS).lower().translate(_ASCII_PUNCTUATION).split()
+
+
+def _normalise_jsquad(text: str) -> list[str]:
+    return text.lower().rstrip("。").split()
+
+
+def _normalise_cmrc(text: str) -> list[str]:
+    """Return the Han characters and the runs between them, whose spaces count for exact match."""
+    return _CMRC_SEGMENT.findall(text.lower().strip().translate(_CMRC_PUNCTUATION))
+
+
+def _split_cmrc_segments(segments: list[str]) -> list[str]:
+    """Split into Treebank tokens, as the script's `word_tokenize` does within one sentence."""
+    from nltk.tokenize import word_tokenize  # slow to import
+
+    return [token for segment in segments for token in word_tokenize(segment, preserve_line=True)]
 
 
 def _remove_case_and_punctuation(text: str) -> str:
@@ -90,7 +117,9 @@ def _build_mlqa_scorer(language: str) -> Scorer:
 
 SCORERS = {
     "squad": Scorer(_normalise_squad, ignores_empty_golds=True),
-    "korquad": Scorer(_normalise_korquad, has_character_f1=True),
+    "korquad": Scorer(_normalise_korquad, split_words="".join),
+    "jsquad": Scorer(_normalise_jsquad, split_words=" ".join),
+    "cmrc": Scorer(_normalise_cmrc, _split_cmrc_segments, _count_longest_shared_run),
     **{f"mlqa-{language}": _build_mlqa_scorer(language) for language in _MLQA_ARTICLES},
     "characters": Scorer(_normalise_characters),  # for other scripts without spaces
 }
