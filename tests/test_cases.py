@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import qa_dist
@@ -26,6 +27,7 @@ def enter_cases_directory(tmp_path, monkeypatch):
         ("02-german.json 02-german.pred.json --scoring mlqa-de", 100, 100, "mlqa-de"),
         ("05-zipped.parquet.zip good.pred.json", 100, 100, None),
         ("09-part-*.jsonl good.pred.json", 100, 100, None),
+        ("12-lone-paragraph.json good.pred.json", 100, 100, None),
         ("12-repeated-record.jsonl good.pred.json", 100, 100, None),
         ("13-mrqa.jsonl.gz good.pred.json", 100, 100, None),
         ("13-context-qas.json good.pred.json", 100, 100, None),
@@ -35,6 +37,11 @@ def enter_cases_directory(tmp_path, monkeypatch):
         ("14-saved good.pred.json", 100, 100, None),
         ("14-saved/data-00000-of-00001.arrow good.pred.json", 100, 100, None),
         ("16-addsent.json 16-addsent.pred.json", 66.6667, 66.6667, None),
+        ("28-kanji-answers.jsonl 28-kanji-answers.pred.json", 0, 76.8308, "characters"),
+        ("29-japanese.jsonl 29-japanese.pred.json --scoring jsquad", 0, 87.3016, "jsquad"),
+        ("29-chinese.jsonl 29-chinese.pred.json --scoring cmrc", 0, 58.3333, "cmrc"),
+        ("33-decimal-answer.jsonl 33-decimal-answer.pred.json", 100, 100, None),
+        ("35-sentinel.jsonl 35-sentinel.pred.json", 100, 100, None),
     ],
 )
 def test_evaluate_gives_the_official_score(capsys, arguments, exact, f1, scoring):
@@ -66,6 +73,9 @@ def test_a_link_to_a_file_without_an_extension_is_read(capsys, tmp_path, name):
         ("train=12-repeated-record.jsonl", "4 of 4 questions; skipped 1 repeated"),
         ("train=13-mrqa.jsonl.gz", "4 of 4"),
         ("train=15-too-long.jsonl", "5 of 5"),
+        ("train=32-one-paragraph-object.json", "2 of 2"),
+        ("train=34-text-column.csv", "2 of 2"),
+        ("train=35-sentinel.jsonl", "2 of 2 questions; 1 are unanswerable"),
         ("test=03-hidden-answers.jsonl", "predictions and no score"),
     ],
 )
@@ -83,7 +93,7 @@ def test_prepare_says_what_it_trains_on(capsys, setting, expected):
             (*PREPARE, "data.train=09-part-0.jsonl", "data.train=09-part-1.jsonl"),
             "'data.train=09-part-*.jsonl'",
         ),
-        (("evaluate", "12-lone-paragraph.json", "good.pred.json"), "paragraphs should be a list"),
+        (("evaluate", "30-several-spans.jsonl", "30-both-spans.pred.json"), "several spans"),
         (("evaluate", "12-no-ids.jsonl", "good.pred.json"), "'id' is missing"),
         (
             ("evaluate", "13-label-studio.json", "good.pred.json"),
@@ -128,6 +138,20 @@ def test_a_korean_model_tokenises_new_text_as_it_was_trained(tmp_path):
 def test_an_offset_in_utf_16_units_is_converted():
     corpus = build_spec("tiny.yaml", "data.train=08-utf16-offset.jsonl").data["train"].open_corpus()
     assert corpus.offsets[0][2 * corpus.answers[0, 0]] == 12
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("31-crlf-near.jsonl", [(261, 266)]),
+        ("31-crlf-far.jsonl", [(1482, 1487), (1464, 1469)]),
+        ("36-tokenised-answers.jsonl", [(11, 22), (11, 23)]),
+    ],
+)
+def test_labels_are_at_the_annotated_offsets(file, expected):
+    corpus = build_spec("tiny.yaml", f"data.train={file}").data["train"].open_corpus()
+    spans = corpus.get_character_spans(np.arange(len(corpus)), *corpus.answers.T)
+    assert list(map(tuple, spans)) == expected
 
 
 def test_a_test_set_with_hidden_answers_gets_predictions_and_no_score(tmp_path):

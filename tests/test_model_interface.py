@@ -49,6 +49,7 @@ class CharacterModel:
     """Answers with the likeliest start."""
 
     can_abstain = False
+    normalizes_windows = False
     tokeniser = TOKENISERS["characters"]
     build_featurizer = CharacterFeaturizer
 
@@ -58,9 +59,9 @@ class CharacterModel:
     def compute_losses(self, outputs, batch):
         return nn.functional.cross_entropy(outputs, batch["spans"][:, 0], reduction="none")
 
-    def find_spans(self, outputs, count):
+    def find_spans(self, outputs, batch, count):
         score, first = outputs.log_softmax(1).max(1)
-        return Spans(first, first, score, score)
+        return Spans(first, first, score, score, torch.zeros_like(score))
 
     def save(self, model_directory, weights, precision):
         model_directory.mkdir(exist_ok=True)

@@ -9,10 +9,11 @@ import torch
 import transformers
 
 import qa_dist
-from benchmarks.tiny_encoders import FAMILIES, write_tiny_encoder
+from benchmarks.tiny_encoders import write_tiny_encoder
 from qa_dist.data.corpus import encode_corpus
 from qa_dist.data.layouts import GoldAnswer, Question
-from qa_dist.data.pretrained import SubwordTokeniser
+from qa_dist.data.pretrained import InputFormat
+from qa_dist.data.subwords import SubwordTokeniser
 from qa_dist.data.windows import LARGEST_WINDOW, Windows
 from qa_dist.model.transformer.batches import SubwordFeaturizer
 from qa_dist.training.step import DataParallelStep
@@ -39,7 +40,7 @@ def encoder_settings(tmp_path_factory, tiny_config_path):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
 def test_offsets_and_inputs_equal_those_of_the_tokenizer(tmp_path, family):
     tokeniser = SubwordTokeniser(write_tiny_encoder(tmp_path, family))
     passage = " 🎉 Zoë  keeps\xa0bees\r\nin 北京 (1901) [SEP] </s> \ud83d. Ada lives in New Delhi."
@@ -54,7 +55,8 @@ def test_offsets_and_inputs_equal_those_of_the_tokenizer(tmp_path, family):
     windows = Windows(
         encode_corpus([Question("", CONTEXT, QUESTION, None)], tokeniser), LARGEST_WINDOW
     )
-    indices = SubwordFeaturizer(windows, tokeniser, 128, CPU).compute_indices(np.array([0]))
+    featurizer = SubwordFeaturizer(windows, tokeniser, InputFormat(max_tokens=128), CPU)
+    indices = featurizer.compute_indices(np.array([0]))
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(QUESTION, CONTEXT)
     assert indices["tokens"][0, : indices["lengths"][0]].tolist() == expected["input_ids"]
     assert indices["passage_starts"][0] == expected.sequence_ids().index(1)

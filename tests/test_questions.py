@@ -225,3 +225,61 @@ def test_invalid_file_error_has_location_and_cause(capsys, tmp_path, name, data,
     line = get_cli_error(capsys, "prepare", "--config", "demo", f"data.dev={tmp_path / name}")
     assert name in line
     assert cause in line
+
+
+def encode_record(tmp_path, context, question="?", **fields):
+    (tmp_path / "a.json").write_text(
+        json.dumps({"context": context, "question": question} | fields)
+    )
+    return encode_questions(find_dataset(str(tmp_path / "a.json"), Site()))
+
+
+@pytest.mark.parametrize(
+    ("context", "answer", "start", "expected"),
+    [
+        ("🎉\r\n" * 9 + "ox ox ox", "ox", 30, (30, 32)),  # UTF-16 units, with CRLF as one
+        ("a\n" * 9 + "ox ox ox ox ox", "ox", 30, (30, 32)),  # as it is, if the text is there
+        ("a\n" * 10 + "ox ox ox ox ox", "ox", 33, (23, 25)),  # the file has lost its CRs
+        ("a\r\n" * 4 + "b\r\nc b\r\nc", "b\nc", 8, (12, 16)),
+        ("It was n't here", "wasn't", None, (3, 10)),
+        ("the red one, not t here", "there", None, (17, 23)),
+        ("It costs 4.90 or 14.9", 4.9, None, (9, 13)),
+        ("It is 31 m", 31.0, 6, (6, 8)),
+    ],
+)
+def test_an_answer_is_located_as_it_was_annotated(tmp_path, context, answer, start, expected):
+    corpus = encode_record(tmp_path, context, answer=answer, answer_start=start).open_corpus()
+    assert tuple(corpus.get_character_spans(np.array([0]), *corpus.answers.T)[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("answers", "golds"),
+    [
+        (["ANSWERNOTFOUND"], []),
+        (["oak", "CANNOTANSWER"], []),
+        (["CANNOTANSWER", "oak", "oak"], ["oak"] * 2),
+    ],
+)
+def test_sentinels_mean_no_answer_unless_most_annotators_gave_one(tmp_path, answers, golds):
+    corpus = encode_record(tmp_path, "oak", answers=answers).open_corpus()
+    assert corpus.get_record(0).golds == golds
+
+
+@pytest.mark.parametrize(
+    ("context", "question", "answer", "scoring"),
+    [
+        ("灯塔建于1901年。", "何时？", "1901", "mlqa-zh"),
+        ("부산(釜山)은 항구 도시이다.", "어디?", "釜山", "korquad"),
+        ("北浜町灯台", "どこにありますか", "北浜町", "characters"),
+        ("Zoë lives in Oslo.", "她住在哪里？", "Oslo", "squad"),
+        ("Beijing (北京) is the capital of China.", "Which city?", "Beijing", "squad"),
+    ],
+)
+def test_the_scorer_follows_the_language_of_the_text(tmp_path, context, question, answer, scoring):
+    assert encode_record(tmp_path, context, question, answer=answer).scoring == scoring
+
+
+def test_a_start_without_a_known_answer_column_is_not_a_hidden_answer(capsys, tmp_path):
+    (tmp_path / "a.csv").write_text("context,question,span,answer_start\nOak,?,Oak,0")
+    line = get_cli_error(capsys, "prepare", "--config", "demo", f"data.test={tmp_path / 'a.csv'}")
+    assert "found the keys 'context', 'question', 'span', 'answer_start', and expected" in line

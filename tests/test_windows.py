@@ -5,17 +5,22 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import qa_dist
-from qa_dist.config.schema import DataConfig
+from qa_dist.config.schema import DataConfig, ModelConfig
 from qa_dist.data import synthetic
 from qa_dist.data.corpus import encode_corpus
 from qa_dist.data.layouts import GoldAnswer, Question
 from qa_dist.data.outcomes import WINDOW_OUTCOME, choose_answers
 from qa_dist.data.training_set import TrainingSet
+from qa_dist.data.vocabulary import Vocabulary
 from qa_dist.model.export import export_model
+from qa_dist.model.network import Network
+from qa_dist.model.reader import Reader
+from qa_dist.model.word_model import WordModel
 from tests.helpers import build_spec, invoke_cli, train_model
 
 
@@ -75,13 +80,30 @@ def test_a_recipe_that_cannot_give_an_answer_says_so(capsys, tiny_config_path):
 
 
 def test_the_best_span_of_any_window_competes_with_the_lowest_no_answer_score():
-    rows = [(0, 1, 2, -9, -0.1, np.nan), (0, 5, 8, -1, -2, 1.5), (1, 3, 4, -3, -1, np.nan)]
+    rows = [(0, 1, 2, -9, 4, 5, np.nan), (0, 5, 8, 3, 2, 4, 1.5), (1, 3, 4, -3, -1, 0, np.nan)]
     windows = np.array(rows, WINDOW_OUTCOME)
     outcomes = choose_answers(windows, can_abstain=True)
     assert outcomes[["start", "end"]].tolist() == [(5, 8), (0, 0)]
     assert outcomes["no_answer_probability"] == pytest.approx([0.26894, 0.88080], abs=1e-5)
+    assert outcomes["probability"] == pytest.approx(np.exp([-1, -1]))
     assert outcomes["nll"][0] == 1.5
     assert choose_answers(windows, can_abstain=False)[["start", "end"]].tolist()[1] == (3, 4)
+
+
+@pytest.mark.parametrize(("can_abstain", "expected"), [(False, "b"), (True, "c")])
+def test_only_a_word_model_that_can_abstain_normalizes_each_window(can_abstain, expected):
+    """The first window has the highest logit, and the second the highest probability."""
+    logit_by_word = torch.tensor([-9.0, 4.9, 5.0, 1.0, -9.0])  # the slot, then a to d
+
+    class FixedScores(Network):
+        def compute_scores(self, batch):
+            return logit_by_word[batch.passages][:, :, None].expand(-1, -1, 2)
+
+    config = ModelConfig(max_span=1)
+    vocabulary = Vocabulary(4, "lower", True, "", [], "words", (2, 0), must_answer=not can_abstain)
+    model = WordModel(config, vocabulary, None, None)
+    reader = Reader(model, FixedScores(config, vocabulary), torch.device("cpu"), "fp32")
+    assert reader.answer(context="a b c d", question="a").text == expected
 
 
 def test_a_smaller_sample_is_part_of_a_larger_one(tiny_config_path):

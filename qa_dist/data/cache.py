@@ -1,23 +1,27 @@
-"""Encode each file once, and store the result under the hash of its content."""
+"""Encode each file once for each version of the code, and store it under its content's hash."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from qa_dist.data import code_versions
+from qa_dist.data.code_versions import hash_modules
 from qa_dist.data.corpus import Corpus, TooLongError, encode_corpus
 from qa_dist.data.encoded_file import EncodedFile, Encoding, get_encoded_root
 from qa_dist.data.format_1 import encode_format_1_corpus
 from qa_dist.data.layouts import Question
 from qa_dist.data.pretrained import (
     PRETRAINED_TOKENS,
+    ProbeReport,
     Provenance,
-    SubwordTokeniser,
     import_pretrained,
+    probe_pretrained,
 )
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import Dataset
 from qa_dist.data.sources import Source
+from qa_dist.data.subwords import SubwordTokeniser
 from qa_dist.data.tokens import TOKENISERS
 from qa_dist.data.vectors import write_store
 from qa_dist.errors import InputError
@@ -35,19 +39,22 @@ CorpusEncoder = Callable[[Iterable[Question]], Corpus]
 
 def encode_questions(dataset: Dataset, tokens: str = "words") -> EncodedFile:
     encoder = partial(encode_corpus, tokeniser=TOKENISERS[tokens])
-    return _encode_dataset(dataset, f"questions in {tokens}", tokens, encoder)
+    kind = f"questions in {tokens}, {hash_modules(code_versions.WORD_MODULES)}"
+    return _encode_dataset(dataset, kind, tokens, encoder)
 
 
 def encode_subwords(dataset: Dataset, pretrained: EncodedFile) -> EncodedFile:
     def encode(questions: Iterable[Question]) -> Corpus:
         return encode_corpus(questions, SubwordTokeniser(pretrained.directory))
 
-    kind = f"questions in the subwords of {pretrained.content}"
+    code_hash = hash_modules(code_versions.SUBWORD_MODULES)
+    kind = f"questions in the subwords of {pretrained.content}, {code_hash}"
     return _encode_dataset(dataset, kind, PRETRAINED_TOKENS, encode)
 
 
 def encode_format_1_questions(dataset: Dataset) -> EncodedFile:
-    file = _encode_dataset(dataset, "questions of format 1", "words", encode_format_1_corpus)
+    kind = f"questions of format 1, {hash_modules(code_versions.FORMAT_1_MODULES)}"
+    file = _encode_dataset(dataset, kind, "words", encode_format_1_corpus)
     return file.model_copy(update={"scoring": "squad", "has_answers": True})
 
 
@@ -57,26 +64,38 @@ def encode_vectors(source: Source) -> EncodedFile:
 
         return Encoding(content=write_store(read_vectors(source), directory))
 
-    encoding = _encode_once([source], "vectors", write_vectors)
+    kind = f"vectors, {hash_modules(code_versions.VECTOR_MODULES)}"
+    encoding = _encode_once([source], kind, write_vectors)
     return EncodedFile(
         name=source.name, file=str(source.path), member=source.member, **encoding.model_dump()
     )
 
 
-def fetch_pretrained(name: str) -> EncodedFile:
-    """A name stays pinned to the commit that it had when it was first fetched."""
+def fetch_pretrained(name: str) -> tuple[EncodedFile, ProbeReport]:
+    """Copy an encoder into the cache, and probe it.
+
+    The copy's key has no code version, so a name stays at the commit that was first fetched.
+    """
 
     def copy_model(directory: Path) -> Encoding:
-        provenance = import_pretrained(name, directory)
-        return Encoding(content=provenance.content, max_tokens=provenance.max_tokens)
+        return Encoding(content=import_pretrained(name, directory).content)
 
     files = []
     if (path := Path(name).expanduser()).is_dir():
         name = str(path.resolve())
         files = [Source(name, file) for file in sorted(Path(name).iterdir()) if file.is_file()]
-    encoding = _encode_once(files, f"pretrained {name}", copy_model)
-    location = Provenance.read(get_encoded_root() / encoding.content / "source.json").location
-    return EncodedFile(name=name, file=location, member=None, **encoding.model_dump())
+    content = _encode_once(files, f"pretrained {name}", copy_model).content
+    directory = get_encoded_root() / content
+    report = probe_pretrained(name, directory)
+    encoder = EncodedFile(
+        name=name,
+        file=Provenance.read(directory / "source.json").location,
+        member=None,
+        content=content,
+        max_tokens=report.max_tokens,
+        has_type_ids=report.has_type_ids,
+    )
+    return encoder, report
 
 
 def read_corpus(reader: QuestionReader, encoder: CorpusEncoder) -> Corpus:

@@ -143,6 +143,7 @@ def encode_corpus(
     word_index: dict[str, int] = defaultdict(count().__next__)
     passage_index: dict[str, int] = {}
     passage_of, answers, counts = array("q"), array("q"), Counter[str]()
+    passage = TokenisedPassage("", [], [])
 
     for question in questions:
         if (row := passage_index.get(question.passage)) is None:
@@ -161,8 +162,12 @@ def encode_corpus(
         golds = None if question.answers is None else [gold.text for gold in question.answers]
         builders["records"].add(json.dumps([question.id, question.text, golds]))
 
-        bounds = builders["offsets"].bounds[row : row + 2]
-        passage = TokenisedPassage(question.passage, builders["offsets"].values, *bounds)
+        if question.passage != passage.text:  # slicing is linear in the passage's length
+            low, high = builders["offsets"].bounds[row : row + 2]
+            values = builders["offsets"].values
+            passage = TokenisedPassage(
+                question.passage, values[low:high:2], values[low + 1 : high : 2]
+            )
         answers.extend(_find_answer_tokens(question, passage, locator, counts))
 
     arrays = {name: np.asarray(builder.values) for name, builder in builders.items()}

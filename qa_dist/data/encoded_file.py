@@ -21,7 +21,9 @@ class Encoding(Record):
     """What one version of a source was encoded to. The defaults describe format 1's."""
 
     content: str  # a hash of the encoded arrays, and their directory's name
-    max_tokens: int | None = None  # in one input of a pretrained encoder
+    # These two are a pretrained encoder's InputFormat.
+    max_tokens: int | None = None
+    has_type_ids: bool | None = None
     # The other fields are of question files.
     questions_hash: str | None = None  # independent of the tokeniser
     tokens: str = "words"  # the tokeniser's name

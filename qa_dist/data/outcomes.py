@@ -9,20 +9,29 @@ OUTCOME = np.dtype(
         *((name, np.float32) for name in ("probability", "no_answer_probability", "nll")),
     ]
 )
-# The same for one window: its best span, and the log-probabilities of that and of no answer.
+# The same for one window: its best span, with the scores that `model.decoding.Spans` describes.
 WINDOW_OUTCOME = np.dtype(
     [
         *((name, np.int32) for name in ("example", "start", "end")),
-        *((name, np.float32) for name in ("span_score", "no_answer_score", "nll")),
+        *((name, np.float32) for name in ("span_score", "no_answer_score", "log_normalizer")),
+        ("nll", np.float32),
     ]
 )
+
+
+def normalize_scores(windows: np.ndarray) -> None:
+    """Turn the logits in an array of WINDOW_OUTCOME into log-probabilities within each window."""
+    windows["span_score"] -= windows["log_normalizer"]
+    windows["no_answer_score"] -= windows["log_normalizer"]
+    windows["log_normalizer"] = 0
 
 
 def choose_answers(windows: np.ndarray, can_abstain: bool) -> np.ndarray:
     """From an array of WINDOW_OUTCOME, an OUTCOME for each question, in the corpus's order.
 
     As in Devlin et al.'s BERT, the best span of any window competes with the lowest no-answer
-    score, since a question is unanswerable only if no window answers it.
+    score, since a question is unanswerable only if no window answers it. Probabilities are
+    normalized in the window of the best span.
     """
     windows = _sort_windows(windows)
     examples, first_indices = np.unique(windows["example"], return_index=True)
@@ -36,7 +45,8 @@ def choose_answers(windows: np.ndarray, can_abstain: bool) -> np.ndarray:
     outcomes["example"] = examples
     for name in ("start", "end"):
         outcomes[name] = np.where(abstains, 0, best[name])
-    outcomes["probability"] = np.exp(np.maximum(best["span_score"], no_answer_scores))
+    scores = np.maximum(best["span_score"], no_answer_scores)
+    outcomes["probability"] = np.exp(scores - best["log_normalizer"])
     if can_abstain:
         margins = no_answer_scores - best["span_score"]
         outcomes["no_answer_probability"] = np.exp(-np.logaddexp(0, -margins))  # the sigmoid
@@ -59,7 +69,8 @@ def rank_answers(windows: np.ndarray, can_abstain: bool, count: int) -> list[np.
         spans = sorted(scores, key=lambda span: -scores[span])[:count]
         ranking = np.repeat(best, len(spans))
         ranking["start"], ranking["end"] = np.array(spans).T
-        ranking["probability"] = np.exp([scores[span] for span in spans], dtype=np.float32)
+        ranked_scores = np.array([scores[span] for span in spans], np.float32)
+        ranking["probability"] = np.exp(ranked_scores - group["log_normalizer"][0])
         rankings.append(ranking)
     return rankings
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qa_dist.config.schema import Config, DataConfig
 from qa_dist.config.site import Site
-from qa_dist.data import validation
+from qa_dist.data import encoder_checks, validation
 from qa_dist.data.cache import encode_questions, encode_subwords, encode_vectors, fetch_pretrained
 from qa_dist.data.encoded_file import EncodedFile, PreparedData
 from qa_dist.data.shards import Dataset, find_dataset
@@ -40,9 +40,15 @@ def prepare_data(config: Config, site: Site, log: Log) -> PreparedData:
 
 def prepare_datasets(configs: Iterable[Config], site: Site, log: Log) -> list[PreparedData]:
     """For each config. Those with the same data share the work."""
+    configs = list(configs)
     requests = [_Request.from_config(config) for config in configs]
     for request in dict.fromkeys(requests):
         _check_local_files(request.data, site)
+    for name in dict.fromkeys(filter(None, (request.pretrained for request in requests))):
+        _, report = fetch_pretrained(name)
+        for config in configs:
+            if config.model.pretrained == name:
+                encoder_checks.check_training(name, report, config.train)
     prepared = {request: _prepare_files(request, site, log) for request in dict.fromkeys(requests)}
     return [prepared[request] for request in requests]
 
@@ -59,7 +65,7 @@ def _prepare_files(request: _Request, site: Site, log: Log) -> PreparedData:
     config = request.data
     datasets = {role: find_dataset(files, site) for role, files in config.question_files.items()}
     if request.pretrained:
-        pretrained = fetch_pretrained(request.pretrained)
+        pretrained, report = fetch_pretrained(request.pretrained)
         data = {role: encode_subwords(dataset, pretrained) for role, dataset in datasets.items()}
         data["pretrained"] = pretrained
     else:
@@ -75,6 +81,10 @@ def _prepare_files(request: _Request, site: Site, log: Log) -> PreparedData:
     for role in sorted(datasets.keys() - {"train"}):
         for line in validation.check_evaluation_set(role, data[role], training_set.corpus):
             log(line)
+    if request.pretrained:
+        for role in datasets:
+            for line in encoder_checks.check_unknown_tokens(role, data[role], pretrained, report):
+                log(line)
     if config.vectors:
         data["vectors"] = encode_vectors(find_source(config.vectors, site))
         whole_words = encode_questions(datasets["train"])

@@ -1,70 +1,73 @@
 """A Hugging Face encoder's files in the cache, where offline compute nodes read them."""
 
-import json
 import subprocess
 import sys
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
-from qa_dist.data.tokens import Tokeniser
+from qa_dist.data.code_versions import PROBE_MODULES, hash_modules
 from qa_dist.errors import InputError
-from qa_dist.storage import Record, get_last_line
+from qa_dist.storage import Record, get_last_line, hash_value, hold_lock
 
 PRETRAINED_TOKENS = "pretrained"
 WEIGHT_PATTERNS = ("model*.safetensors*", "pytorch_model*.bin*")  # in order of preference
+RECORD_PATTERNS = ("source.json", "probe-*.json")  # our own files, beside the encoder's
 
 
 class Provenance(Record):
-    """source.json, which `pretrained_import` writes beside the files."""
+    """source.json in the cache."""
 
     content: str  # a hash of the original files
     location: str  # a directory, or a name with its commit
+
+
+class InputFormat(Record):
+    """What an encoder accepts. It is a saved model's source.json."""
+
     max_tokens: int  # in one input
+    has_type_ids: bool | None = None  # None in older runs, which went by `type_vocab_size`
+
+
+class ProbeReport(InputFormat):
+    """What `model.transformer.probe` found by running an encoder that it did not refuse."""
+
+    unknown_id: int | None  # of the tokenizer's unknown token
+    new_head_keys: list[str]  # the span head's weights that the checkpoint lacks
+    precision_errors: dict[str, str]  # by the precision that fails
 
 
 def import_pretrained(name: str, directory: Path) -> Provenance:
-    """In a subprocess, because `transformers` imports torch."""
     print(f"fetching {name}", file=sys.stderr)
-    command = [sys.executable, "-m", "qa_dist.data.pretrained_import", name, str(directory)]
-    process = subprocess.run(command, capture_output=True, text=True)
-    if process.returncode:
-        raise InputError(f"model.pretrained={name!r}: {get_last_line(process.stderr)}")
+    _run_probe(name, str(directory), name)
     return Provenance.read(directory / "source.json")
 
 
-class SubwordTokeniser(Tokeniser):
-    """Its tokens are the decimal ids of the model's vocabulary."""
+def probe_pretrained(name: str, directory: Path) -> ProbeReport:
+    """Return the stored report, or probe again if the code or the libraries have changed."""
+    path = get_report_path(directory)
+    if report := ProbeReport.read_if_valid(path):
+        return report
+    with hold_lock(directory.with_name(".lock")):
+        if not ProbeReport.read_if_valid(path):
+            _run_probe(name, str(directory))
+    return ProbeReport.read(path)
 
-    def __init__(self, directory: Path) -> None:
-        from tokenizers import Tokenizer
 
-        self._tokenizer = Tokenizer.from_file(str(directory / "tokenizer.json"))
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a passage is only text
-        self.padding_id = json.loads((directory / "config.json").read_bytes()).get("pad_token_id")
+def get_report_path(directory: Path) -> Path:
+    return directory / f"probe-{_hash_probe_code()}.json"
 
-    def tokenise(self, text: str) -> list[str]:
-        return self.tokenise_with_offsets(text.strip())[0]
 
-    def tokenise_with_offsets(self, text: str) -> tuple[list[str], list[int]]:
-        valid_text = text.encode(errors="replace").decode()  # lone surrogates become "?"
-        encoding = self._tokenizer.encode(valid_text, add_special_tokens=False)
-        offsets, previous_end = list[int](), 0
-        for start, end in encoding.offsets:
-            # Byte-level tokens of one character share its span, which the first of them keeps.
-            start, end = max(start, previous_end), max(end, previous_end)
-            while start < end and text[start].isspace():  # SentencePiece includes the space
-                start += 1
-            offsets += start, end
-            previous_end = end
-        return list(map(str, encoding.ids)), offsets
+@cache
+def _hash_probe_code() -> str:
+    return hash_value([hash_modules(PROBE_MODULES), version("torch"), version("transformers")])
 
-    def get_pair_template(self) -> list[tuple[int | None, int]]:
-        """The id and the type id of each token of a pair. The two texts have None as their id."""
-        pair = self._tokenizer.encode("a", "a")
-        template, seen_texts = [], set()
-        for token, type_id, text in zip(pair.ids, pair.type_ids, pair.sequence_ids, strict=True):
-            if text is None or text not in seen_texts:
-                template.append((token if text is None else None, type_id))
-            seen_texts.add(text)
-        return template
+
+def _run_probe(name: str, *arguments: str) -> None:
+    """Run the probe in a subprocess, because launchers never import torch."""
+    command = [sys.executable, "-m", "qa_dist.model.transformer.probe", *arguments]
+    process = subprocess.run(command, capture_output=True, text=True)
+    if process.returncode > 0:
+        raise InputError(f"model.pretrained={name!r}: {get_last_line(process.stderr)}")
+    if process.returncode < 0:
+        raise InputError(f"model.pretrained={name!r}: signal {-process.returncode} ended its probe")

@@ -6,6 +6,7 @@ from torch import nn
 
 from qa_dist.config.schema import Config, ModelConfig
 from qa_dist.data.encoded_file import PreparedData
+from qa_dist.data.pretrained import InputFormat
 from qa_dist.data.training_set import open_training_set
 from qa_dist.data.vectors import HASHED_WIDTH
 from qa_dist.data.vocabulary import Vocabulary, build_subword_vocabulary, build_vocabulary
@@ -20,8 +21,12 @@ def create_model(config: Config, data: PreparedData) -> Model:
     max_span = training_set.resolve_max_span(config.model.max_span)
     model_config = config.model.model_copy(update={"max_span": max_span})
     if config.model.pretrained:
-        vocabulary, directory = build_subword_vocabulary(training_set), data["pretrained"].directory
-        return _create_transformer(model_config, vocabulary, directory, has_weights=True)
+        encoder = data["pretrained"]
+        vocabulary = build_subword_vocabulary(training_set)
+        input_format = InputFormat.model_validate(encoder, from_attributes=True)
+        return _create_transformer(
+            model_config, vocabulary, encoder.directory, input_format, has_weights=True
+        )
     vectors_file = data.get("vectors")
     vectors = vectors_file.open_vectors() if vectors_file else None
     width = vectors.width if vectors else HASHED_WIDTH
@@ -38,7 +43,8 @@ def load_model(path: Path) -> tuple[Model, nn.Module, str]:
     config, vocabulary = manifest.model, manifest.vocabulary
     if config.pretrained:
         directory = model_directory / "pretrained"
-        model = _create_transformer(config, vocabulary, directory, has_weights=False)
+        input_format = InputFormat.read(directory / "source.json")
+        model = _create_transformer(config, vocabulary, directory, input_format, has_weights=False)
     else:
         vectors = saved.open_vectors(model_directory, manifest)
         model = WordModel(config, vocabulary, manifest.vectors, vectors)
@@ -54,8 +60,12 @@ def build_sample_network(config: ModelConfig) -> nn.Module:
 
 
 def _create_transformer(
-    config: ModelConfig, vocabulary: Vocabulary, directory: Path, has_weights: bool
+    config: ModelConfig,
+    vocabulary: Vocabulary,
+    directory: Path,
+    input_format: InputFormat,
+    has_weights: bool,
 ) -> Model:
     from qa_dist.model.transformer.model import TransformerModel  # `transformers` is an extra
 
-    return TransformerModel(config, vocabulary, directory, has_weights)
+    return TransformerModel(config, vocabulary, directory, input_format, has_weights)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from qa_dist.data.corpus import UNANSWERABLE, Indices
-from qa_dist.data.outcomes import WINDOW_OUTCOME
+from qa_dist.data.outcomes import WINDOW_OUTCOME, normalize_scores
 from qa_dist.model.interface import Featurizer, Model
 from qa_dist.model.precision import autocast
 from qa_dist.model.transfer import Tensors, upload_arrays
@@ -35,11 +35,11 @@ class Predictor:
 
     @torch.no_grad()
     def predict_batch(self, indices: Tensors) -> Tensor:
-        """(5, B · span_count): the fields of Spans, then the loss."""
+        """Return (6, B · span_count): the fields of Spans, then the loss."""
         batch = self.featurizer.build_batch(indices)
         with autocast(self.featurizer.device, self.precision):
             outputs = self.network(batch)
-        spans = self.model.find_spans(outputs, self.span_count)
+        spans = self.model.find_spans(outputs, batch, self.span_count)
         losses = self.model.compute_losses(outputs, batch).repeat_interleave(self.span_count)
         return torch.stack([field.float() for field in (*spans, losses)])
 
@@ -53,7 +53,9 @@ class Predictor:
         outcomes = np.zeros(len(examples), WINDOW_OUTCOME)
         outcomes["example"] = questions = windows.question_of[examples]
         outcomes["start"], outcomes["end"] = spans.T
-        outcomes["span_score"], outcomes["no_answer_score"] = scores
+        outcomes["span_score"], outcomes["no_answer_score"], outcomes["log_normalizer"] = scores
+        if self.model.normalizes_windows:
+            normalize_scores(outcomes)
         has_target = windows.get_answers(examples)[:, 0] >= 0
         if self.model.can_abstain:
             has_target |= windows.corpus.answers[questions, 0] == UNANSWERABLE

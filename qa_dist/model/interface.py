@@ -39,6 +39,10 @@ class Model(Protocol):
     def can_abstain(self) -> bool: ...
 
     @property
+    def normalizes_windows(self) -> bool:
+        """Whether a question's windows are compared by log-probabilities, and not by logits."""
+
+    @property
     def tokeniser(self) -> Tokeniser: ...
 
     def build_network(self) -> nn.Module:
@@ -49,8 +53,8 @@ class Model(Protocol):
     def compute_losses(self, outputs: Any, batch: Any) -> Tensor:
         """One for each example."""
 
-    def find_spans(self, outputs: Any, count: int) -> Spans:
-        """Each example's `count` best spans, with their scores."""
+    def find_spans(self, outputs: Any, batch: Any, count: int) -> Spans:
+        """Return each example's `count` best spans, with their scores."""
 
     def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
         """Write what `factory.load_model` reads."""

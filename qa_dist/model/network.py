@@ -18,7 +18,7 @@ from qa_dist.model.verifier import Verifier
 
 
 class Network(nn.Module):
-    """A subclass computes the scores, and this class turns them into log-probabilities."""
+    """A subclass computes the scores, and this class masks their padding."""
 
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -29,9 +29,9 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> Tensor:
-        """Log-probabilities (B, 2, N) of the answer's start and end, in float32."""
+        """Return the logits (B, 2, N) of the answer's start and end, in float32."""
         passage = Text.of(self.compute_scores(batch), batch.passage_lengths)
-        return mask_logits(passage.states.mT, passage.mask[:, None, :]).log_softmax(dim=2)
+        return mask_logits(passage.states.mT, passage.mask[:, None, :])
 
 
 class BiDAFNetwork(Network):
@@ -61,7 +61,7 @@ class BiDAFNetwork(Network):
         scores = mask_logits(self.head(attended, modeled, lengths).mT, passage.mask[:, None, :])
         if self.verifier:
             scores = self.verifier(scores, modeled, passage, question)
-        return scores.log_softmax(dim=2)
+        return scores
 
 
 NETWORKS: dict[str, type[Network]] = {"bidaf": BiDAFNetwork}

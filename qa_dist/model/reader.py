@@ -72,17 +72,18 @@ class Reader:
             return []
         if top_k is None:
             return self.answer_corpus(corpus)
-        rankings = rank_answers(self._predict_windows(corpus, top_k), self.model.can_abstain, top_k)
+        rankings = rank_answers(self.predict_windows(corpus, top_k), self.model.can_abstain, top_k)
         return [_build_answers(corpus, ranking) for ranking in rankings]
 
     def encode_questions(self, questions: Iterable[Question]) -> Corpus:
         return encode_corpus(questions, self.model.tokeniser)
 
     def answer_corpus(self, corpus: Corpus) -> list[Answer]:
-        windows = self._predict_windows(corpus, span_count=1)
+        windows = self.predict_windows(corpus, span_count=1)
         return _build_answers(corpus, choose_answers(windows, self.model.can_abstain))
 
-    def _predict_windows(self, corpus: Corpus, span_count: int) -> np.ndarray:
+    def predict_windows(self, corpus: Corpus, span_count: int) -> np.ndarray:
+        """Return the WINDOW_OUTCOME of each window's `span_count` best spans."""
         featurizer = self.model.build_featurizer(corpus, self.device)
         predictor = Predictor(self.model, self.network, featurizer, self.precision, span_count)
         return predictor.predict_batches(predictor.plan_batches(np.arange(len(corpus))))

@@ -1,4 +1,4 @@
-"""What the built-in models share: their networks give (B, 2, N) log-probabilities of positions."""
+"""What the built-in models share: their networks give (B, 2, N) start and end logits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,11 +27,12 @@ class SpanModel:
     def compute_losses(self, outputs: Tensor, batch: Any) -> Tensor:
         return compute_span_losses(outputs, batch.targets)
 
-    def find_spans(self, outputs: Tensor, count: int) -> Spans:
+    def _decode_spans(self, logits: Tensor, count: int, is_blank: Tensor | None = None) -> Spans:
         if self.can_abstain and self.config.no_answer_odds:
-            outputs = reweigh_no_answer(outputs, self.config.no_answer_odds)
-        assert self.config.max_span
-        return decode_spans(outputs, self.config.max_span, self.vocabulary.no_answer, count)
+            logits = reweigh_no_answer(logits, self.config.no_answer_odds)
+        max_span = self.config.max_span
+        assert max_span
+        return decode_spans(logits, max_span, self.vocabulary.no_answer, count, is_blank)
 
     def _write_files(
         self,
@@ -46,9 +47,9 @@ class SpanModel:
         write_model(model_directory, manifest, weights)
 
 
-def compute_span_losses(log_probs: Tensor, targets: Tensor) -> Tensor:
-    """Start plus end cross-entropy of each example (B,); zero where there is no target."""
-    losses = nn.functional.nll_loss(
-        log_probs.flatten(0, 1), targets.flatten(), reduction="none", ignore_index=NO_TARGET
+def compute_span_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each example's start plus end cross-entropy (B,), or zero if it has no target."""
+    losses = nn.functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), reduction="none", ignore_index=NO_TARGET
     )
     return losses.view(-1, 2).sum(dim=1)

@@ -11,7 +11,8 @@ from qa_dist.data.corpus import Corpus
 from qa_dist.data.encoded_file import EncodedFile
 from qa_dist.data.tokens import TOKENISERS, Tokeniser
 from qa_dist.data.vectors import VectorStore
-from qa_dist.model.batches import WordFeaturizer
+from qa_dist.model.batches import Batch, WordFeaturizer
+from qa_dist.model.decoding import Spans
 from qa_dist.model.network import build_network
 from qa_dist.model.span_model import SpanModel
 
@@ -23,6 +24,11 @@ class WordModel(SpanModel):
     kernels: str = "auto"
 
     @property
+    def normalizes_windows(self) -> bool:
+        """Each rule is used where it scores higher on long passages; see docs/data.md."""
+        return self.can_abstain
+
+    @property
     def tokeniser(self) -> Tokeniser:
         return TOKENISERS[self.vocabulary.tokens]
 
@@ -31,6 +37,9 @@ class WordModel(SpanModel):
 
     def build_featurizer(self, corpus: Corpus, device: torch.device) -> WordFeaturizer:
         return WordFeaturizer(corpus, self.config, self.vocabulary, self.vectors, device)
+
+    def find_spans(self, outputs: Tensor, batch: Batch, count: int) -> Spans:
+        return self._decode_spans(outputs, count)
 
     def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
         self._write_files(model_directory, weights, precision, self.vectors_file)

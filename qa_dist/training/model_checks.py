@@ -257,6 +257,7 @@ def _check_part_width(name: str, width: int, _: nn.Module, inputs: Any, outputs:
 
 
 def _compare_outputs(expected: Tensor, actual: Tensor, condition: str) -> str:
+    expected, actual = expected.log_softmax(dim=-1), actual.log_softmax(dim=-1)
     width = min(expected.shape[-1], actual.shape[-1])
     expected, actual = expected[..., :width], actual[..., :width]
     difference = (actual - expected)[expected.isfinite()].abs().max().item()

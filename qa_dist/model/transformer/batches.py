@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qa_dist.data.batch_plans import plan_evaluation
 from qa_dist.data.corpus import Indices
-from qa_dist.data.pretrained import SubwordTokeniser
+from qa_dist.data.pretrained import InputFormat
+from qa_dist.data.subwords import SubwordTokeniser
 from qa_dist.data.windows import TokenBounds, Windows
 from qa_dist.model.padding import get_targets, round_geometrically, round_up
 from qa_dist.model.transfer import Arrays, Tensors
@@ -20,20 +21,39 @@ _LENGTH_MULTIPLES = {"cpu": 4, "cuda": 8}
 @dataclass
 class SubwordBatch:
     tokens: Tensor  # (B, T)
-    type_ids: Tensor  # (B, T)
     lengths: Tensor  # (B,)
     passage_starts: Tensor  # (B,) the position of the window's first token
     passage_lengths: Tensor  # (B,)
     targets: Tensor  # (B, 2) 0 for no answer, or else 1 + the token of the window
+    is_blank: Tensor  # (B, T) 1 for each token of the window that is only whitespace
+    type_ids: Tensor | None = None  # (B, T) if the encoder takes them
+
+    def get_encoder_inputs(self) -> Tensors:
+        """Return the keyword arguments of a `transformers` model, as its tokenizer would."""
+        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        mask = positions < self.lengths[:, None]
+        inputs = {"input_ids": self.tokens, "attention_mask": mask.long()}
+        return inputs if self.type_ids is None else inputs | {"token_type_ids": self.type_ids}
+
+
+_FIELD_NAMES = SubwordBatch.__annotations__.keys()
 
 
 class SubwordFeaturizer:
     def __init__(
-        self, windows: Windows, tokeniser: SubwordTokeniser, max_tokens: int, device: torch.device
+        self,
+        windows: Windows,
+        tokeniser: SubwordTokeniser,
+        input_format: InputFormat,
+        device: torch.device,
     ) -> None:
         self.windows, self.device = windows, device
-        self._template, self._padding_id = tokeniser.get_pair_template(), tokeniser.padding_id or 0
-        self._max_tokens = max_tokens
+        self._template = tokeniser.get_pair_template()
+        self._padding_id = tokeniser.encoder_config.get("pad_token_id") or 0
+        self._max_tokens = input_format.max_tokens
+        self._has_type_ids = input_format.has_type_ids
+        if self._has_type_ids is None:
+            self._has_type_ids = tokeniser.encoder_config.get("type_vocab_size", 0) > 1
         self._ids = np.array([int(word) for word in windows.corpus.words if word], np.int64)
 
     def compute_indices(
@@ -60,17 +80,18 @@ class SubwordFeaturizer:
                 tokens[is_part] = special_id
             type_ids[is_part] = type_id
             starts = starts + is_part.sum(axis=1)
-        return {
+        indices = {
             "tokens": tokens,
-            "type_ids": type_ids,
             "lengths": lengths,
             "passage_starts": passage_starts,
             "passage_lengths": passages.lengths,
             "targets": get_targets(self.windows.get_answers(examples), has_slot=True),
+            "is_blank": self._find_blank_tokens(passages, positions),
         }
+        return indices | {"type_ids": type_ids} if self._has_type_ids else indices
 
     def build_batch(self, indices: Tensors) -> SubwordBatch:
-        return SubwordBatch(**{name: indices[name] for name in SubwordBatch.__annotations__})
+        return SubwordBatch(**{name: indices[name] for name in indices if name in _FIELD_NAMES})
 
     def plan_inference(self, examples: Indices) -> list[Indices]:
         max_tokens = _INFERENCE_TOKENS[self.device.type]
@@ -83,6 +104,14 @@ class SubwordFeaturizer:
         passages = self.windows.get_passage_bounds(examples)
         room = self._max_tokens - self._special_count - passages.lengths
         return questions._replace(lengths=np.minimum(questions.lengths, room)), passages
+
+    def _find_blank_tokens(self, passages: TokenBounds, positions: Indices) -> Indices:
+        is_token = positions < passages.lengths[:, None]
+        offsets = self.windows.corpus.offsets.values.reshape(-1, 2)
+        starts, ends = offsets[(passages.starts[:, None] + positions)[is_token]].T
+        is_blank = np.zeros(is_token.shape, np.int64)
+        is_blank[is_token] = starts == ends
+        return is_blank
 
     def _get_lengths(self, examples: Indices) -> Indices:
         questions, passages = self._get_bounds(examples)

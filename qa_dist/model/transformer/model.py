@@ -10,39 +10,49 @@ import torch
 from torch import Tensor
 
 from qa_dist.data.corpus import Corpus
-from qa_dist.data.pretrained import WEIGHT_PATTERNS, Provenance, SubwordTokeniser
+from qa_dist.data.pretrained import RECORD_PATTERNS, WEIGHT_PATTERNS, InputFormat
+from qa_dist.data.subwords import SubwordTokeniser
 from qa_dist.data.windows import Windows, WindowShape
+from qa_dist.model.decoding import Spans
 from qa_dist.model.span_model import SpanModel
-from qa_dist.model.transformer.batches import SubwordFeaturizer
-from qa_dist.model.transformer.network import TransformerNetwork
+from qa_dist.model.transformer.batches import SubwordBatch, SubwordFeaturizer
+from qa_dist.model.transformer.network import TransformerNetwork, build_encoder, read_encoder_config
 from qa_dist.storage import write_atomically
 
 
 @dataclass(frozen=True)
 class TransformerModel(SpanModel):
     directory: Path  # the encoder's config and tokenizer
+    input_format: InputFormat
     has_pretrained_weights: bool  # in `directory`; a saved model has its own instead
+
+    normalizes_windows = False  # as in the question-answering example of `transformers`
 
     @cached_property
     def tokeniser(self) -> SubwordTokeniser:
         return SubwordTokeniser(self.directory)
 
     def build_network(self) -> TransformerNetwork:
-        return TransformerNetwork(self.directory, self.has_pretrained_weights)
+        weights_directory = self.directory if self.has_pretrained_weights else None
+        config = read_encoder_config(self.directory)
+        return TransformerNetwork(build_encoder(config, weights_directory))
 
     def build_featurizer(self, corpus: Corpus, device: torch.device) -> SubwordFeaturizer:
         windows = Windows(corpus, WindowShape(*self.vocabulary.window_shape))
-        max_tokens = Provenance.read(self.directory / "source.json").max_tokens
-        return SubwordFeaturizer(windows, self.tokeniser, max_tokens, device)
+        return SubwordFeaturizer(windows, self.tokeniser, self.input_format, device)
+
+    def find_spans(self, outputs: Tensor, batch: SubwordBatch, count: int) -> Spans:
+        return self._decode_spans(outputs, count, batch.is_blank.bool())
 
     def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
         if not (model_directory / "pretrained").exists():
             with write_atomically(model_directory / "pretrained") as staging:
-                ignore = shutil.ignore_patterns(*WEIGHT_PATTERNS)
+                ignore = shutil.ignore_patterns(*WEIGHT_PATTERNS, *RECORD_PATTERNS)
                 shutil.copytree(self.directory, staging, ignore=ignore)
+                self.input_format.write(staging / "source.json")
         self._write_files(model_directory, weights, precision)
 
     def export(self, network: TransformerNetwork, target: Path) -> None:
         """For AutoModelForQuestionAnswering and AutoTokenizer."""
-        shutil.copytree(self.directory, target, ignore=shutil.ignore_patterns("source.json"))
+        shutil.copytree(self.directory, target, ignore=shutil.ignore_patterns(*RECORD_PATTERNS))
         network.model.save_pretrained(target)

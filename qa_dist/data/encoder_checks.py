@@ -1,0 +1,41 @@
+"""Refuse a pretrained encoder that works, but not with this run's settings or data."""
+
+from collections.abc import Iterator
+
+from qa_dist.config.schema import TrainConfig
+from qa_dist.data.encoded_file import EncodedFile
+from qa_dist.data.pretrained import ProbeReport
+from qa_dist.errors import InputError
+
+MAX_UNKNOWN_FRACTION = 0.5  # of the training passages' tokens
+_WARNING_UNKNOWN_FRACTION = 0.05
+
+
+def check_training(name: str, report: ProbeReport, train: TrainConfig) -> None:
+    if report.new_head_keys and not train.epochs:
+        raise InputError(
+            f"model.pretrained={name!r}: its checkpoint lacks {', '.join(report.new_head_keys[:2])}"
+            ", so train.epochs=0 would score a random head; train it, or use a fine-tuned model"
+        )
+    for precision, error in report.precision_errors.items():
+        if train.precision in (precision, "auto"):  # the compute node resolves `auto`
+            raise InputError(
+                f"model.pretrained={name!r} fails in {precision}, which train.precision="
+                f"{train.precision} allows ({error}); set train.precision=fp32"
+            )
+
+
+def check_unknown_tokens(
+    role: str, file: EncodedFile, encoder: EncodedFile, report: ProbeReport
+) -> Iterator[str]:
+    """Describe the share of unknown tokens. A set in another language may be scored on purpose."""
+    corpus = file.open_corpus()
+    counts = dict(zip(corpus.words, corpus.word_counts.tolist(), strict=False))
+    fraction = counts.get(str(report.unknown_id), 0) / max(len(corpus.passages.values), 1)
+    summary = f"{encoder.name} reads {fraction:.1%} of the tokens in {file.name} as unknown"
+    if role == "train" and fraction > MAX_UNKNOWN_FRACTION:
+        raise InputError(f"{summary}; set model.pretrained to an encoder for this language")
+    if fraction > _WARNING_UNKNOWN_FRACTION:
+        yield f"warning: {summary}"
+    elif role == "train":
+        yield summary
