@@ -135,6 +135,19 @@ def test_a_flat_answer_cell_is_a_list_only_of_quoted_strings(tmp_path, answer, s
     assert corpus.get_record(0).golds == golds
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id, context, question, answer\n1, "Oak, elm", Which?, Oak',
+        'id,context,question,answer\n1,"Oak, elm",Which?,Oak\nTotal,,,1',
+    ],
+)
+def test_spaces_after_delimiters_and_a_row_of_totals_are_not_data(tmp_path, text):
+    record = {"id": "1", "context": "Oak, elm", "question": "Which?", "answer": "Oak"}
+    expected = get_content_hash(tmp_path / "a.json", json.dumps(record))
+    assert get_content_hash(tmp_path / "a.csv", text) == expected
+
+
 def test_a_tsv_without_quoting_keeps_its_quotation_marks(tmp_path):
     record = {"context": '"Oak" is a tree', "question": "Which?", "answer": "Oak"}
     text = "\n".join(map("\t".join, [record, record.values()]))
@@ -241,6 +254,7 @@ def encode_record(tmp_path, context, question="?", **fields):
         ("a\n" * 9 + "ox ox ox ox ox", "ox", 30, (30, 32)),  # as it is, if the text is there
         ("a\n" * 10 + "ox ox ox ox ox", "ox", 33, (23, 25)),  # the file has lost its CRs
         ("a\r\n" * 4 + "b\r\nc b\r\nc", "b\nc", 8, (12, 16)),
+        ("     ox ox", "ox", 3, (8, 10)),  # counted without the indent
         ("It was n't here", "wasn't", None, (3, 10)),
         ("the red one, not t here", "there", None, (17, 23)),
         ("It costs 4.90 or 14.9", 4.9, None, (9, 13)),

@@ -23,22 +23,24 @@ _NUMPY_SYNTAX = re.compile(rf"({_STRING})|\b(?:array|np\.\w+)(?=\()|,\s*dtype=[^
 def read_table_rows(source: Source) -> Iterator[dict[str, Any]]:
     csv.field_size_limit(2**31 - 1)
     with source.open_text(newline="") as text:
-        header, delimiter, line_count = _read_header(source, text)
-        if delimiter == "\t" and not _has_valid_quoting(source):
-            reader = csv.reader(text, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+        header, dialect, line_count = _read_header(source, text)
+        if dialect["delimiter"] == "\t" and not _has_valid_quoting(source):
+            reader = csv.reader(text, quoting=csv.QUOTE_NONE, **dialect)
         else:
-            reader = csv.reader(text, delimiter=delimiter, strict=True)
+            reader = csv.reader(text, strict=True, **dialect)
         try:
             for cells in reader:
                 if not "".join(cells).strip() or _normalise_names(cells) == header:
                     continue
                 if len(cells) < len(header) or any(cells[len(header) :]):
                     raise ValueError(f"it has {len(cells)} cells, but the header has {len(header)}")
-                yield {
+                row = {
                     name: _parse_cell(name, cell)
                     for name, cell in zip(header, cells, strict=False)
                     if name
                 }
+                if not row.get("context") == row.get("question") == "":  # as in a row of totals
+                    yield row
         except UnicodeDecodeError:
             raise
         except (csv.Error, ValueError) as error:
@@ -46,8 +48,8 @@ def read_table_rows(source: Source) -> Iterator[dict[str, Any]]:
             raise InputError(f"{source.path}: line {line_number}: {error}") from None
 
 
-def _read_header(source: Source, text: IO[str]) -> tuple[list[str], str, int]:
-    """The column names, the delimiter and the number of lines read. A title may come first."""
+def _read_header(source: Source, text: IO[str]) -> tuple[list[str], dict[str, Any], int]:
+    """Return the column names, the reader's options and the lines read. A title may come first."""
     first_line = ""
     for line_number, line in enumerate(islice(text, _MAX_TITLE_LINES), 1):
         first_line = first_line or line.strip()
@@ -58,7 +60,8 @@ def _read_header(source: Source, text: IO[str]) -> tuple[list[str], str, int]:
                     raise InputError(f"{source.path}: the column {repeated[0]!r} repeats")
                 while not names[-1]:
                     names.pop()
-                return names, delimiter, line_number
+                has_spaces = line.count(f"{delimiter} ") >= max(len(names) - 1, 1)
+                return names, {"delimiter": delimiter, "skipinitialspace": has_spaces}, line_number
     raise InputError(
         f"{source.path}: found the columns {first_line[:100]!r}; expected a header with "
         "'context', 'question' and 'answers'"

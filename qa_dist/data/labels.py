@@ -95,6 +95,8 @@ def _convert_offset(offset: int, text: str) -> Iterator[int]:
                     break
                 index += len(match[0]) - len(counted_line_end)
             yield index
+    if indent := len(text) - len(text.lstrip()):  # the annotation tool may have trimmed it
+        yield from (indent + index for index in _convert_offset(offset, text[indent:]))
 
 
 def _convert_units(offset: int, text: str) -> Iterator[int]:
