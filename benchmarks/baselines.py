@@ -60,7 +60,8 @@ class Baseline:
     def __init__(self, run: RunDirectory, style: str, role: str = "train") -> None:
         spec = run.read_spec()
         config = spec.config
-        self.train_config, self.is_textbook = config.train, style == "textbook"
+        self.train_config = config.train
+        self.is_textbook = style == "textbook"
         kernels = "fused" if style == "qa_dist" else "stock"
         self.model = replace(create_model(config, spec.data), kernels=kernels)
         self.featurizer = self.model.build_featurizer(spec.data[role].open_corpus(), DEVICE)

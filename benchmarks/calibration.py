@@ -26,7 +26,9 @@ from qa_dist.sweep.manifest import DEFAULT_MARGIN
 
 # The variances sum to one.
 PASSAGE_STD, QUESTION_STD, INTERACTION_STD, RESIDUAL_STD = np.sqrt([0.06, 0.75, 0.02, 0.17])
-PASSAGE_COUNT, BEST_F1, SEED_STD = 2067, 61, 0.35  # the residuals raise a run's deviation to 0.44
+PASSAGE_COUNT = 2067
+BEST_F1 = 61
+SEED_STD = 0.35  # the residuals raise a run's deviation to 0.44
 ADAPTIVE = SeedRange(min=3, max=10).stages
 SEED_PLANS = {"3 seeds": [3], "10 seeds": [10], "3 to 10 seeds": ADAPTIVE}
 # The gaps to the best of the nine configurations of docs/results/modeling-layers.csv, and three
@@ -48,7 +50,8 @@ def simulate_passage_sums(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(configurations, seeds, passages) sums of F1, and each passage's question count."""
     counts = rng.integers(2, 9, PASSAGE_COUNT)
-    shape, thresholds = (len(gaps), seed_count), ndtri((BEST_F1 - np.array(gaps)) / 100)
+    shape = (len(gaps), seed_count)
+    thresholds = ndtri((BEST_F1 - np.array(gaps)) / 100)
     ability_stds = np.array(seed_stds) / 100 / norm.pdf(thresholds)
     abilities = thresholds * np.sqrt(1 + ability_stds**2)
     difficulty = np.repeat(PASSAGE_STD * rng.normal(size=PASSAGE_COUNT), counts).astype(np.float32)
@@ -76,10 +79,8 @@ def run_study(systems: Sequence[System], question_counts: np.ndarray, stages: li
         ):
             break
         seed_counts |= changes
-    best, family = (
-        int(scores.means.argmax()),
-        Family.of_leaderboard(scores, all_stages, DEFAULT_MARGIN),
-    )
+    best = int(scores.means.argmax())
+    family = Family.of_leaderboard(scores, all_stages, DEFAULT_MARGIN)
     verdicts = {
         index: family.compare(index, best).verdict for index in seed_counts if index != best
     }
@@ -91,7 +92,8 @@ def measure_rates(
     gaps: Sequence[float], study_count: int, seed_stds: Sequence[float] = ()
 ) -> dict[str, Counter[str]]:
     """For each seed plan, the mean over studies of each figure. All plans see the same runs."""
-    rng, rates = np.random.default_rng(0), {name: Counter[str]() for name in SEED_PLANS}
+    rng = np.random.default_rng(0)
+    rates = {name: Counter[str]() for name in SEED_PLANS}
     for _ in range(study_count):
         sums, counts = simulate_passage_sums(rng, gaps, 10, seed_stds or [SEED_STD] * len(gaps))
         systems = list(map(System, sums))
@@ -145,11 +147,14 @@ def measure_tuning(search_count: int, trial_count: int = 12) -> tuple[float, flo
     F1 falls with the squared distance from the best log learning rate. Early in a run the best
     rate is a higher one, and scores are noisier.
     """
-    rng, rungs, losses = np.random.default_rng(0), tuning.plan_rungs(trial_count), []
+    rng = np.random.default_rng(0)
+    rungs = tuning.plan_rungs(trial_count)
+    losses = []
     space = {"train.lr": tuning.Range(2e-4, 1e-2, is_logarithmic=True)}
     rates = np.log10([each["train.lr"] for each in tuning.sample_trials(space, trial_count)])
     for _ in range(search_count):
-        best_rate, noise = rng.uniform(-3.3, -2.2), rng.normal(size=(len(rungs) + 1, trial_count))
+        best_rate = rng.uniform(-3.3, -2.2)
+        noise = rng.normal(size=(len(rungs) + 1, trial_count))
 
         def observe(fraction: float, row: int, best_rate=best_rate, noise=noise) -> np.ndarray:
             distances = rates - best_rate + 0.3 * np.log10(fraction)
@@ -169,7 +174,8 @@ def measure_tuning(search_count: int, trial_count: int = 12) -> tuple[float, flo
 
 
 def print_tables(study_count: int) -> None:
-    twelve_equal, at_margin = [0] * 12, [0, DEFAULT_MARGIN] * 6
+    twelve_equal = [0] * 12
+    at_margin = [0, DEFAULT_MARGIN] * 6
     scenarios = {
         "12 equal": (twelve_equal, ()),
         "12 equal, seed noise 0.3 to 1.5": (twelve_equal, list(np.linspace(0.3, 1.5, 12))),

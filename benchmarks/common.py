@@ -28,7 +28,8 @@ BenchmarkIteration = Callable[[int], float]
 
 def make_run(directory: Path, preset: str, *overrides: str) -> RunDirectory:
     config = build_config(read_preset(preset) | parse_overrides(overrides))
-    data, run = prepare_data(config, load_site(), lambda _: None), RunDirectory(directory)
+    data = prepare_data(config, load_site(), lambda _: None)
+    run = RunDirectory(directory)
     config = resolve_warmup(config, data)
     run.create(RunSpec(config, data, compute_identity(config, data)))
     return run
@@ -62,7 +63,8 @@ def measure_throughput(
             setup_futures = list(setup_futures)
         for future in setup_futures:
             future.result()
-        item_counts, seconds = dict.fromkeys(pools, 0.0), dict.fromkeys(pools, 0.0)
+        item_counts = dict.fromkeys(pools, 0.0)
+        seconds = dict.fromkeys(pools, 0.0)
         slow_positions = len(iteration_indices) // 4, 3 * len(iteration_indices) // 4
         for position, iteration_index in enumerate(iteration_indices):
             for name, pool in pools.items():

@@ -28,7 +28,8 @@ from qa_dist.model.precision import resolve_precision
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
 
-BATCH_SIZE, MAX_LENGTH = 12, 384
+BATCH_SIZE = 12
+MAX_LENGTH = 384
 MAX_FEATURE_COUNT = 10_000  # from which the Trainer's batches are selected
 STEP_COUNT, ITERATION_COUNT = (100, 3) if DEVICE.type == "cuda" else (10, 2)
 SETTINGS = (
@@ -63,10 +64,8 @@ def build_qa_dist_iteration(run: RunDirectory) -> BenchmarkIteration:
 
 
 def build_example_iteration(run: RunDirectory, is_best: bool) -> BenchmarkIteration:
-    directory, precision = (
-        run.read_spec().data["pretrained"].directory,
-        resolve_precision("auto", DEVICE, "stock"),
-    )
+    directory = run.read_spec().data["pretrained"].directory
+    precision = resolve_precision("auto", DEVICE, "stock")
     batch_size = run.read_config().train.batch_size
     features = list_features(run)
     if is_best:  # the order of the Trainer's own sampler, on the whole set
@@ -119,7 +118,8 @@ def select_quantiles(lengths: Sequence[int]) -> list[int]:
 
 
 def list_features(run: RunDirectory) -> list[dict]:
-    spec, features = run.read_spec(), []
+    spec = run.read_spec()
+    features = []
     featurizer = create_model(spec.config, spec.data).build_featurizer(
         spec.data["train"].open_corpus(), DEVICE
     )

@@ -32,7 +32,8 @@ def join_paragraphs(dataset_name, count, paragraph_count):
     """Return sampled questions, each with its paragraph among the neighbouring ones."""
     questions = list(QuestionReader(find_dataset(dataset_name, load_site())))
     paragraphs = list(dict.fromkeys(question.passage for question in questions))
-    rng, joined = random.Random(0), []
+    rng = random.Random(0)
+    joined = []
     for question in rng.sample(questions, count):
         first = max(paragraphs.index(question.passage) - rng.randrange(paragraph_count), 0)
         passage = " ".join(paragraphs[first : first + paragraph_count])
@@ -68,7 +69,8 @@ def answer_with_reference(model, network, questions):
     stock_model.load_state_dict(network.model.state_dict())
     size, overlap = model.vocabulary.window_shape
     for question in questions:
-        text, passage = question.text.strip(), question.passage
+        text = question.text.strip()
+        passage = question.passage
         max_length = reference.get_max_length(tokenizer, text, size)
         windows = reference.split_windows(tokenizer, text, passage, max_length, overlap)
         options = model.config.max_span, model.can_abstain, CANDIDATE_COUNT

@@ -23,7 +23,8 @@ from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
 from qa_dist.storage import hash_file
 
-WORD_COUNT, VECTOR_WIDTH = 2_200_000, 300
+WORD_COUNT = 2_200_000
+VECTOR_WIDTH = 300
 CHARACTERS_PER_TOKEN = 5.2  # in SQuAD
 
 
@@ -44,7 +45,8 @@ def benchmark_preparation() -> None:
         # Compile the vector parser, which happens once per installation.
         measure_command(directory, "prepare", "--config", "demo")
         command = "prepare", "--config", "bidaf", f"data.vectors={vectors}"
-        first, second = measure_command(directory, *command), measure_command(directory, *command)
+        first = measure_command(directory, *command)
+        second = measure_command(directory, *command)
 
         print_header(f"SQuAD 2.0 and {vectors.stat().st_size / 1e9:.1f} GB of vectors", "measured")
         print_row("A loop that splits and parses every line", f"{naive_seconds:.0f} s")
@@ -63,7 +65,8 @@ def benchmark_data_scaling() -> None:
         "questions", "`prepare`", "its peak memory", "that of `train`", "less mapped files"
     )
     with tempfile.TemporaryDirectory() as name:
-        directory, small_model = Path(name), ("model.hidden_size=8", "train.max_steps=20")
+        directory = Path(name)
+        small_model = ("model.hidden_size=8", "train.max_steps=20")
         measure_command(directory, "prepare", "--config", "bigru")
         for copy_count in (1, 10):
             train_path = write_question_copies(directory, questions, copy_count)
@@ -82,7 +85,8 @@ def benchmark_long_passages() -> None:
     questions = list(QuestionReader(find_dataset("squad-2.0-train", load_site())))
     print_header("tokens a passage", "`prepare`", "`predict`, one question", "its peak memory")
     with tempfile.TemporaryDirectory() as name:
-        directory, config = Path(name), ("--config", "fast", "data.vectors=null")
+        directory = Path(name)
+        config = ("--config", "fast", "data.vectors=null")
         measure_command(directory, "train", *config, "train.max_steps=1", f"--out={name}/run")
         for token_count in (1000, 10_000, 100_000):
             paragraphs = join_passages(questions, token_count, total_token_count=1_000_000)
@@ -105,7 +109,8 @@ def join_passages(
     remaining = iter({each.passage: each for each in questions if each.answers}.values())
     paragraphs = []
     for _ in range(total_token_count // token_count):
-        context, entries = "", []
+        context = ""
+        entries = []
         while len(context) < CHARACTERS_PER_TOKEN * token_count:
             question = next(remaining)
             text, start = question.answers[0]
@@ -120,11 +125,14 @@ def measure_command(cache_directory: Path, *arguments: str) -> ResourceUsage:
     """Return a command's duration and peak memory, with and without memory-mapped files."""
     command = [sys.executable, "-m", "qa_dist", *arguments]
     environment = os.environ | {"QA_DIST_DATA": str(cache_directory)}
-    start, resident, private = time.perf_counter(), 0, 0
+    start = time.perf_counter()
+    resident = 0
+    private = 0
     process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         memory = process.memory_info()
-        resident, private = max(resident, memory.rss), max(private, memory.rss - memory.shared)
+        resident = max(resident, memory.rss)
+        private = max(private, memory.rss - memory.shared)
         time.sleep(0.01)
     assert process.returncode == 0
     return ResourceUsage(time.perf_counter() - start, resident / 1e9, private / 1e9)

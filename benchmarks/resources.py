@@ -34,9 +34,12 @@ def measure_overheads() -> None:
         trainer, startup_seconds = time_call(lambda: start_trainer(run))
         # The epoch's longest batches come first and last, so that the peak is an epoch's peak.
         longest_steps = sort_steps_by_length(trainer.schedule)[-2:]
-        step_seconds, logging_seconds, resident_gb = 0.0, 0.0, []
+        step_seconds = 0.0
+        logging_seconds = 0.0
+        resident_gb = []
         for step in [longest_steps[0], *range(STEP_COUNT - 2), longest_steps[1]]:
-            trainer.state.step, start = int(step), time.perf_counter()
+            trainer.state.step = int(step)
+            start = time.perf_counter()
             trainer.take_step()
             step_seconds += time.perf_counter() - start
             logging_seconds += time_call(trainer._synchronize_ranks)[1]

@@ -119,7 +119,9 @@ def compare_implementations(name: str, preset: str, *overrides: str) -> None:
         )
         flop_bound_rate = rates["flops"] / count_flops_per_example(run, step_groups)
         difference = measure_fp32_difference(run)
-    textbook_rate, tuned_rate, qa_dist_rate = rates["textbook"], rates["tuned"], rates["qa_dist"]
+    textbook_rate = rates["textbook"]
+    tuned_rate = rates["tuned"]
+    qa_dist_rate = rates["qa_dist"]
     figures = (
         textbook_rate,
         tuned_rate,
@@ -189,7 +191,8 @@ def build_matmul_iteration() -> BenchmarkIteration:
 
 def count_flops_per_example(run: RunDirectory, step_groups: list[list[int]]) -> float:
     """Count the FLOPs of matrix products in the forward and backward passes."""
-    baseline, kernel_flops = Baseline(run, "qa_dist"), []
+    baseline = Baseline(run, "qa_dist")
+    kernel_flops = []
     network = baseline.network
 
     def record_kernel_flops(layer: BiRNN, _: object, outputs: torch.Tensor) -> None:

@@ -46,7 +46,9 @@ def find_answer(model, tokenizer, windows, passage, max_span, can_abstain, candi
     Only the `candidate_count` best starts and ends of a window are paired, if it is given. The
     answer is empty if the first token scores higher than that text in every window.
     """
-    best_score, best_text, null_score = -math.inf, "", math.inf
+    best_score = -math.inf
+    best_text = ""
+    null_score = math.inf
     for window in windows:
         inputs = {"input_ids": torch.tensor([window.ids])}
         if "token_type_ids" in tokenizer.model_input_names:
@@ -55,7 +57,8 @@ def find_answer(model, tokenizer, windows, passage, max_span, can_abstain, candi
         starts = outputs.start_logits[0].tolist()
         ends = outputs.end_logits[0].tolist()
         null_score = min(null_score, starts[0] + ends[0])
-        offsets, positions = window.offsets, set(list_passage_positions(window))
+        offsets = window.offsets
+        positions = set(list_passage_positions(window))
         firsts, lasts = (
             positions.intersection(
                 torch.tensor(logits).argsort(descending=True)[:candidate_count].tolist()
@@ -66,5 +69,6 @@ def find_answer(model, tokenizer, windows, passage, max_span, can_abstain, candi
             score = starts[first] + ends[last]
             text = passage[offsets[first][0] : offsets[last][1]].strip()
             if text and 0 <= last - first < max_span and score > best_score:
-                best_score, best_text = score, text
+                best_score = score
+                best_text = text
     return "" if can_abstain and null_score > best_score else best_text

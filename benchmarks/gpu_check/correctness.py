@@ -44,7 +44,8 @@ TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--npr
 def check_kernels(directory: Path) -> bool:
     columns = list(itertools.product(("lstm", "gru"), ("fp16", "bf16")))
     print_header("relative error; hidden size", *map(" ".join, columns))
-    device, has_passed = torch.device("cuda", 0), True
+    device = torch.device("cuda", 0)
+    has_passed = True
     with ProcessPoolExecutor(WORKER_COUNT, multiprocessing.get_context("spawn")) as pool:
         futures = {
             size: [
@@ -127,7 +128,8 @@ def run_case(case: Case, run: RunDirectory) -> RunDirectory:
 
 
 def check_training(directory: Path) -> bool:
-    cases, has_passed = get_cases(directory), True
+    cases = get_cases(directory)
+    has_passed = True
     with ThreadPoolExecutor(WORKER_COUNT) as pool:
         futures = {
             name: pool.submit(run_case, case, RunDirectory(directory / str(index)))
@@ -141,7 +143,8 @@ def check_training(directory: Path) -> bool:
             problem = find_problem(case, run, futures[reference_name].result())
             loss = f"{statistics.mean(read_metric(run, 'loss')):.4f}"
         except RuntimeError as error:
-            problem, loss = str(error), ""
+            problem = str(error)
+            loss = ""
         print_row(name, loss, reference_name, f"FAILED: {problem}" if problem else "ok")
         has_passed &= not problem
     return has_passed

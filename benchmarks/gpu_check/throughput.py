@@ -27,11 +27,13 @@ _GPU_BYTES_PER_ROW = 13e9  # for both implementations, which are set up together
 def time_steps(directory: Path) -> bool:
     rows = training.get_workloads(directory)
     rows["`bidaf`, captured cuDNN"] = ["bidaf", "train.kernels=stock"]
-    names, estimates = list(rows), {}
+    names = list(rows)
+    estimates = {}
     group_size = max(1, int(torch.cuda.get_device_properties().total_memory / _GPU_BYTES_PER_ROW))
     print_header("examples/s", "tuned", "qa_dist", "× tuned", "assumed by `--dry-run`")
     for first in range(0, len(names), group_size):
-        group, implementations = names[first : first + group_size], {}
+        group = names[first : first + group_size]
+        implementations = {}
         for name in group:
             run = make_run(directory / str(names.index(name)), *rows[name])
             estimates[name] = estimate_examples_per_second(run)
@@ -39,7 +41,8 @@ def time_steps(directory: Path) -> bool:
                 implementations[f"{name} {style}"] = implementation
         rates = measure_throughput(implementations, range(training.ITERATION_COUNT))
         for name in group:
-            tuned_rate, rate = rates[f"{name} tuned"], rates[f"{name} qa_dist"]
+            tuned_rate = rates[f"{name} tuned"]
+            rate = rates[f"{name} qa_dist"]
             figures = f"{tuned_rate:,.0f}", f"{rate:,.0f}", f"{rate / tuned_rate:.1f}"
             print_row(name, *figures, f"{estimates[name]:,.0f}")
     print("\nBERT-base's shape, with random weights:\n")
@@ -122,7 +125,8 @@ def time_commands(directory: Path) -> bool:
 
 
 def measure_start_up(command: list[object]) -> float:
-    start, log = time.monotonic(), ""
+    start = time.monotonic()
+    log = ""
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr:
             log += line

@@ -16,12 +16,13 @@ _MAX_LISTED_IDS = 5
 
 
 def run_command(options: Namespace) -> None:
-    site, scoring = load_site(), build_config({"data.scoring": options.scoring}).data.scoring
+    site = load_site()
+    scoring = build_config({"data.scoring": options.scoring}).data.scoring
     reader = QuestionReader(find_dataset(str(options.data), site), requires_ids=True)
     answers = {question.id: question.answers for question in reader}
     if not reader.has_answers:
         raise InputError(format_missing_answers(reader.dataset.location))
-    golds = {key: [gold.text for gold in each] for key, each in answers.items() if each is not None}
+    golds = {key: [gold.text for gold in golds] for key, golds in answers.items() if golds is not None}
     predictions = read_predictions(find_source(str(options.predictions), site))
 
     if reader.repeated_count:

@@ -10,7 +10,7 @@ _LENGTH_JITTER = 0.02
 
 
 def plan_epoch(lengths: Indices, batch_size: int, seed: int, epoch: int) -> list[Indices]:
-    """Global batches of similar length, in random order, as indices into `lengths`."""
+    """Return global batches of similar length, in random order, as indices into `lengths`."""
     rng = np.random.default_rng([seed, epoch])
     jittered_lengths = lengths * rng.uniform(1 - _LENGTH_JITTER, 1 + _LENGTH_JITTER, len(lengths))
     order = np.argsort(jittered_lengths, kind="stable")
@@ -23,9 +23,10 @@ def plan_epoch(lengths: Indices, batch_size: int, seed: int, epoch: int) -> list
 
 
 def plan_evaluation(lengths: Indices, passages: Indices, max_tokens: int) -> list[Indices]:
-    """Batches of at most `max_tokens` padded tokens that keep a passage's questions together."""
+    """Return batches of up to `max_tokens` padded tokens, with a passage's questions together."""
     order = np.lexsort((passages, -lengths))
-    batches, start = [], 0
+    batches = []
+    start = 0
     while start < len(order):
         batch_size = max(1, max_tokens // max(int(lengths[order[start]]), 32))
         if batch_size > 8:

@@ -130,7 +130,8 @@ def _encode_dataset(
 
 
 def _encode_once(sources: Sequence[Source], kind: str, encoder: _Encoder) -> Encoding:
-    root, key = get_encoded_root(), list[object]([kind])
+    root = get_encoded_root()
+    key = list[object]([kind])
     for source in sources:
         stat = source.path.stat()
         version = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]

@@ -41,7 +41,8 @@ class Ragged:
     """Variable-length rows, concatenated in one array."""
 
     def __init__(self, values: np.ndarray, bounds: Indices) -> None:
-        self.values, self.bounds = values, bounds
+        self.values = values
+        self.bounds = bounds
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -97,7 +98,7 @@ class Corpus:
         return self.get_passage_text(example)[start:end]
 
     def get_character_spans(self, examples: Indices, first: Indices, last: Indices) -> Indices:
-        """(examples, 2): where tokens `first` to `last` start and end; (0, 0) for no token."""
+        """Return (examples, 2): where tokens `first` to `last` start and end, or (0, 0) for none."""
         spans = np.zeros((len(examples), 2), np.int64)
         is_span = (first >= 0) & (self.get_passage_lengths(examples) > 0)
         row_starts = self.offsets.bounds[self.passage_of[examples]]
@@ -123,7 +124,8 @@ class Corpus:
 
 class _RaggedBuilder:
     def __init__(self, typecode: str) -> None:
-        self.values, self.bounds = array(typecode), array("q", [0])
+        self.values = array(typecode)
+        self.bounds = array("q", [0])
 
     def add(self, row: list[int] | str) -> None:
         if isinstance(row, str):
@@ -142,7 +144,9 @@ def encode_corpus(
     builders |= {name: _RaggedBuilder("B") for name in ("passage_texts", "records")}
     word_index: dict[str, int] = defaultdict(count().__next__)
     passage_index: dict[str, int] = {}
-    passage_of, answers, counts = array("q"), array("q"), Counter[str]()
+    passage_of = array("q")
+    answers = array("q")
+    counts = Counter[str]()
     passage = TokenisedPassage("", [], [])
 
     for question in questions:
@@ -196,7 +200,7 @@ def hash_items(items: Iterable[bytes] | np.ndarray) -> np.ndarray:
 def _find_answer_tokens(
     question: Question, passage: TokenisedPassage, locator: AnswerLocator, counts: dict[str, int]
 ) -> tuple[int, int]:
-    """The first and last token of the first answer that can be located. It adds to `counts`."""
+    """Return the first and last token of the first answer that is found, and add to `counts`."""
     if question.answers is None:
         counts["unlabelled"] += 1
         return UNLABELLED, UNLABELLED

@@ -69,7 +69,7 @@ def _read_header(source: Source, text: IO[str]) -> tuple[list[str], dict[str, An
 
 
 def _has_valid_quoting(source: Source) -> bool:
-    """Spreadsheets quote a TSV's cells as in CSV, while scripts write quotation marks as text."""
+    """Return whether a TSV quotes its cells as spreadsheets do, and not as plain text."""
     with source.open_text(newline="") as text:
         try:
             deque(csv.reader(text, delimiter="\t", strict=True), maxlen=0)
@@ -83,7 +83,7 @@ def _normalise_names(cells: list[str]) -> list[str]:
 
 
 def _parse_cell(column: str, cell: str) -> Any:
-    """Only the columns that hold lists elsewhere are parsed, so that other text stays text."""
+    """Parse a cell of a column that may hold lists. Any other text stays text."""
     # A single answer may itself be text such as "[1]", but hardly a list of quoted strings.
     openings = ("['", '["') if column in ("answer", "answer_text", "text") else ("[", "{")
     if not (column.startswith("answer") or column == "text") or not cell.lstrip().startswith(

@@ -42,12 +42,12 @@ class EncodedFile(Encoding):
 
     @property
     def source_key(self) -> str:
-        """Equal for any encoding of the same source."""
+        """Return a key that is equal for any encoding of the same source."""
         return self.questions_hash or self.content
 
     @property
     def comparison_key(self) -> str:
-        """Scores are comparable only where this is equal."""
+        """Return a key that is equal only where scores are comparable."""
         return hash_value([self.source_key, self.scoring, self.counts["unlabelled"]])
 
     @property
@@ -89,7 +89,7 @@ PreparedData = dict[str, EncodedFile]  # by role: train, dev, test, evals.NAME, 
 
 
 def get_test_sets(data: PreparedData) -> dict[str, EncodedFile]:
-    """`data.test` and `data.evals`, by name."""
+    """Return `data.test` and `data.evals`, by name."""
     return {role.removeprefix("evals."): data[role] for role in data if is_test_role(role)}
 
 

@@ -9,14 +9,15 @@ from qa_dist.data.tokens import TOKENISERS
 
 
 def encode_format_1_corpus(questions: Iterable[Question]) -> Corpus:
-    """A blank answer made its question unanswerable."""
+    """Encode as format 1 did, in which a blank answer made its question unanswerable."""
     labelled = (question._replace(answers=question.answers or []) for question in questions)
     return encode_corpus(labelled, TOKENISERS["words"], _locate_answer)
 
 
 def _locate_answer(gold: GoldAnswer, passage: TokenisedPassage) -> Span | None:
-    """The occurrence nearest the declared start or, without one, the only occurrence."""
-    text, declared = passage.text, gold.start
+    """Return the occurrence nearest the declared start or, without one, the only occurrence."""
+    text = passage.text
+    declared = gold.start
     if declared is None or declared < 0:
         starts = [text.index(gold.text)] if text.count(gold.text) == 1 else []
     else:

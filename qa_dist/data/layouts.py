@@ -36,7 +36,7 @@ class LayoutError(Exception):
 
 
 def parse_questions(values: Iterable[Any], articles: tuple[str, ...]) -> Iterator[Question]:
-    """A question without an id gets the empty one. `articles` has the titles to keep, if any."""
+    """Yield the questions of `articles`, or of all if it is empty. A missing id is empty."""
     for location, entry, paragraph in _iterate_entries(values, articles):
         try:
             yield _parse_question(entry, paragraph)
@@ -75,7 +75,7 @@ def parse_id(entry: Entry) -> str:
 def _iterate_entries(
     values: Iterable[Any], articles: tuple[str, ...]
 ) -> Iterator[tuple[str, Entry, Entry]]:
-    """Each question's location in the file, its object, and the object with its passage."""
+    """Yield each question's location in the file, its object, and the object with its passage."""
     for location, record in _iterate_objects(_unwrap_records(values), "record"):
         if articles and record.get("title", articles[0]) not in articles:
             continue
@@ -114,7 +114,8 @@ def _iterate_objects(items: Any, item_name: str) -> Iterator[tuple[str, Entry]]:
 
 def _parse_question(entry: Entry, paragraph: Entry) -> Question:
     passage = parse_text(paragraph["context"], "context")
-    identifier, text = parse_id(entry), parse_text(entry["question"], "question")
+    identifier = parse_id(entry)
+    text = parse_text(entry["question"], "question")
     flag = str(entry.get("is_impossible")).strip().lower()
     if flag in ("true", "1", "1.0"):
         return Question(identifier, passage, text, [], is_marked_impossible=True)
@@ -154,7 +155,8 @@ def _parse_answer_text(value: Any, passage: str) -> str:
 def _pair_texts_with_starts(entry: Entry) -> list[tuple[Any, Any]] | None:
     answers = entry.get("answers")
     if isinstance(answers, dict):
-        texts, starts = answers["text"], answers.get("answer_start")
+        texts = answers["text"]
+        starts = answers.get("answer_start")
     elif isinstance(answers, list) and all(isinstance(answer, dict) for answer in answers):
         return [(answer["text"], answer.get("answer_start")) for answer in answers]
     else:
@@ -186,12 +188,12 @@ def _format_keys(entry: Entry) -> str:
 
 
 def _parse_detected_span(entry: Entry, passage: str) -> GoldAnswer | None:
-    """MRQA scores against `answers`, which may be aliases, and locates spans apart from them."""
+    """Return MRQA's span to train on, which it gives apart from `answers` and their aliases."""
     if not (detected := entry.get("detected_answers")):
         return None
     if isinstance(detected, dict):  # in columns, as on the Hugging Face Hub
         columns = detected["char_spans"]
-        spans = [pair for each in columns for pair in zip(each["start"], each["end"], strict=True)]
+        spans = [pair for column in columns for pair in zip(column["start"], column["end"], strict=True)]
     else:
         spans = [span for answer in detected for span in answer["char_spans"]]
     for span in spans:

@@ -27,7 +27,7 @@ def normalize_scores(windows: np.ndarray) -> None:
 
 
 def choose_answers(windows: np.ndarray, can_abstain: bool) -> np.ndarray:
-    """From an array of WINDOW_OUTCOME, an OUTCOME for each question, in the corpus's order.
+    """Return a PREDICTION for each question, in order, from an array of WINDOW_PREDICTION.
 
     As in Devlin et al.'s BERT, the best span of any window competes with the lowest no-answer
     score, since a question is unanswerable only if no window answers it. Probabilities are
@@ -55,7 +55,7 @@ def choose_answers(windows: np.ndarray, can_abstain: bool) -> np.ndarray:
 
 
 def rank_answers(windows: np.ndarray, can_abstain: bool, count: int) -> list[np.ndarray]:
-    """For each question, the OUTCOME of its `count` best distinct answers, abstaining included."""
+    """Return each question's `count` best distinct answers, abstaining included."""
     windows = _sort_windows(windows)
     groups = np.split(windows, np.unique(windows["example"], return_index=True)[1][1:])
     rankings = []
@@ -76,5 +76,5 @@ def rank_answers(windows: np.ndarray, can_abstain: bool, count: int) -> list[np.
 
 
 def _sort_windows(windows: np.ndarray) -> np.ndarray:
-    """By question, and then with the best span first."""
+    """Sort by question, and then with the best span first."""
     return windows[np.lexsort((windows["start"], -windows["span_score"], windows["example"]))]

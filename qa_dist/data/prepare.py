@@ -28,7 +28,8 @@ class _Request(NamedTuple):
 
     @classmethod
     def from_config(cls, config: Config) -> "_Request":
-        data, model = config.data, config.model
+        data = config.data
+        model = config.model
         if model.pretrained:
             data = data.model_copy(update={"vectors": None})
         return cls(data, model.max_span, model.pretrained)
@@ -39,7 +40,7 @@ def prepare_data(config: Config, site: Site, log: Log) -> PreparedData:
 
 
 def prepare_datasets(configs: Iterable[Config], site: Site, log: Log) -> list[PreparedData]:
-    """For each config. Those with the same data share the work."""
+    """Prepare each config's data. Configs with the same data share the work."""
     configs = list(configs)
     requests = [_Request.from_config(config) for config in configs]
     for request in dict.fromkeys(requests):
@@ -93,7 +94,7 @@ def _prepare_files(request: _Request, site: Site, log: Log) -> PreparedData:
 
 
 def _choose_tokens(train: Dataset) -> str:
-    """The coarsest tokeniser whose tokens the training answers seldom begin or end inside."""
+    """Return the coarsest tokenizer whose tokens the training answers seldom split."""
 
     def get_inexact_share(file: EncodedFile) -> float:
         return file.counts["widened"] / len(file.open_corpus())

@@ -27,7 +27,8 @@ class QuestionReader:
     """Streams the questions once. Its attributes describe those that it has yielded."""
 
     def __init__(self, dataset: Dataset, requires_ids: bool = False) -> None:
-        self.dataset, self.requires_ids = dataset, requires_ids
+        self.dataset = dataset
+        self.requires_ids = requires_ids
         self.repeated_count = 0
         self.has_answers = False  # a test set with hidden answers has none
         self.scripts = ScriptCounter()
@@ -84,7 +85,7 @@ def format_missing_answers(location: str) -> str:
 
 
 def read_predictions(source: Source) -> dict[str, str]:
-    """From `{id: answer}`, or from records with `id` and `prediction_text`."""
+    """Read answers by id from `{id: answer}`, or from records with `id` and `prediction_text`."""
     values = list(read_records(source))
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
@@ -117,7 +118,7 @@ def read_predictions(source: Source) -> dict[str, str]:
 
 
 def _is_prediction_record(value: Any) -> bool:
-    """A question file may have `id` and `answer` too, but its answers are the gold ones."""
+    """Tell a prediction from a question, which may have `id` and a gold `answer` too."""
     if not isinstance(value, dict) or not isinstance(value.get("id", value.get("qid")), str | int):
         return False
     keys = _PREDICTION_KEYS[:-1] if "context" in value else _PREDICTION_KEYS

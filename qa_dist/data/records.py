@@ -12,7 +12,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"  # `datasets` writes Arrow's stream format, which 
 
 
 def read_records(source: Source) -> Iterator[Any]:
-    """A JSON file gives one value. The other formats are streamed, a record at a time."""
+    """Yield a JSON file's one value, or stream the records of any other format."""
     if source.suffix in (".parquet", ".arrow", ".feather"):
         return _read_columnar_rows(source)
     if source.suffix in (".csv", ".tsv"):

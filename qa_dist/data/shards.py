@@ -29,7 +29,8 @@ class Dataset:
 
 
 def find_dataset(files: QuestionFiles, site: Site) -> Dataset:
-    names, sources = [], []
+    names = []
+    sources = []
     for name in [files] if isinstance(files, str) else files:
         path = Path(name).expanduser()
         if is_known_name(name, site) or path.is_file() or not (shards := _list_shards(path)):
@@ -64,6 +65,6 @@ def _list_shards(path: Path) -> list[Path]:
 
 
 def _get_natural_key(path: Path) -> list[str | int]:
-    """So that part-2 comes before part-10."""
+    """Return a key that sorts part-2 before part-10."""
     parts = re.split(r"(\d+)", str(path))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -61,7 +61,7 @@ class Source:
 
     @property
     def suffix(self) -> str:
-        """The extension of the file or, if it is compressed, of its content."""
+        """Return the extension of the file or, if it is compressed, of its content."""
         name = self.path.name
         if self.path.suffix.lower() == ".zip":
             with self.open() as member:
@@ -70,7 +70,7 @@ class Source:
 
     @contextmanager
     def open_text(self, newline: str | None = None) -> Iterator[IO[str]]:
-        """UTF-8, with or without a byte-order mark, or UTF-16."""
+        """Open the file as UTF-8, with or without a byte-order mark, or as UTF-16."""
         with self.open() as stream:
             encoding = json.detect_encoding(stream.read(4))
             stream.seek(0)
@@ -143,12 +143,12 @@ def is_known_name(name: str, site: Site) -> bool:
 
 
 def resolve_directory(path: Path) -> Path:
-    """A link keeps its name: in the Hugging Face cache, its target has no extension."""
+    """Resolve all but the file's name, since a link's target in the Hub's cache has no extension."""
     return path.parent.resolve() / path.name
 
 
 def is_substitute_file(name: str, file: str) -> bool:
-    """Whether a known name was read from a file named differently from its download."""
+    """Return whether a known name was read from a file named differently from its download."""
     if name not in KNOWN_DOWNLOADS:
         return False
     file_name = Path(file).name.removesuffix(".gz")

@@ -35,7 +35,8 @@ class SubwordTokeniser(Tokeniser):
     def get_pair_template(self) -> list[tuple[int | None, int]]:
         """Return the id and type id of each token of a pair. The two texts have the id None."""
         pair = self._tokenizer.encode("a", "a")
-        template, seen_texts = [], set()
+        template = []
+        seen_texts = set()
         for token, type_id, text in zip(pair.ids, pair.type_ids, pair.sequence_ids, strict=True):
             if text is None or text not in seen_texts:
                 template.append((token if text is None else None, type_id))

@@ -29,14 +29,15 @@ FILES = {
 
 
 def generate_questions(passages: int, seed: int, unanswerable: bool = False) -> dict[str, Any]:
-    """A data set in SQuAD's layout, with four questions a passage."""
+    """Generate a data set in SQuAD's layout, with four questions a passage."""
     rng = random.Random(seed)
     paragraphs = []
     for passage_index in range(passages):
         facts = [(person, templates) for person in rng.sample(_PEOPLE, 3) for templates in _FACTS]
         rng.shuffle(facts)
         stated_count = rng.randint(4, 8)
-        context, answers = "", {}
+        context = ""
+        answers = {}
         for person, templates in facts[:stated_count]:
             value = rng.choice(_FACTS[templates])
             sentence = templates[0].format(person, value)
@@ -57,8 +58,9 @@ def generate_questions(passages: int, seed: int, unanswerable: bool = False) -> 
 
 
 def generate_hard_questions(passages: int, seed: int) -> dict[str, Any]:
-    """Some questions name their person only through another fact, which takes two hops."""
-    rng, data = random.Random(seed), generate_questions(passages, seed)
+    """Generate questions some of which name their person through another fact, in two hops."""
+    rng = random.Random(seed)
+    data = generate_questions(passages, seed)
     for paragraph in data["data"][0]["paragraphs"]:
         sentences = paragraph["context"].removesuffix(".").split(". ")
         facts = [sentence.split(" ", 1) for sentence in sentences]  # a person and a predicate
@@ -79,7 +81,7 @@ def generate_hard_questions(passages: int, seed: int) -> dict[str, Any]:
 
 
 def generate_vectors(width: int = 24) -> str:
-    """Random vectors for the corpus's words, in GloVe's text format."""
+    """Generate random vectors for the corpus's words, in GloVe's text format."""
     rng = random.Random(0)
     text = " ".join(
         [*_PEOPLE, *(" ".join(templates + values) for templates, values in _FACTS.items())]

@@ -15,7 +15,7 @@ class Tokeniser(Protocol):
     def tokenise(self, text: str) -> list[str]: ...
 
     def tokenise_with_offsets(self, text: str) -> tuple[list[str], list[int]]:
-        """The tokens, and their character offsets as start, end, start, end, ..."""
+        """Return the tokens, and their character offsets as start, end, start, end, ..."""
 
 
 @dataclass(frozen=True)

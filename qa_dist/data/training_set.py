@@ -45,12 +45,12 @@ class TrainingSet:
 
     @property
     def needs_no_answer_slot(self) -> bool:
-        """The slot is also the target of a window that lacks the answer."""
+        """Return whether some question, or some window of one, has no answer."""
         return self.has_unanswerable_questions or len(self.examples) > len(self.questions)
 
     @property
     def answer_lengths(self) -> Indices:
-        """In tokens, for each of `questions`."""
+        """Return the length in tokens of the answer to each of `questions`."""
         return self._answer_lengths[self.questions]
 
     def resolve_max_span(self, requested: int | None) -> int:
@@ -62,8 +62,9 @@ class TrainingSet:
         self._is_selected &= ~mask
 
     def _skip_long_examples(self, config: DataConfig) -> bool:
-        """Returns whether the passages' limit was applied."""
-        questions, applied_limits = np.arange(len(self.corpus)), []
+        """Leave out the examples over the limits, and return whether the passages' limit applied."""
+        questions = np.arange(len(self.corpus))
+        applied_limits = []
         allowed_fraction = {"keep": 0, "skip_rare": RARE_FRACTION, "skip": 1}[config.long_examples]
         for part, lengths, limit in (
             ("passage", self.corpus.get_passage_lengths(questions), config.max_passage_tokens),
@@ -90,8 +91,9 @@ class TrainingSet:
 
 
 def open_training_set(config: DataConfig, data: PreparedData) -> TrainingSet:
-    """A quarter of a pretrained encoder's input is kept for the question."""
-    corpus, encoder = data["train"].open_corpus(), data.get("pretrained")
+    """Open the training set, keeping a quarter of an encoder's input for the question."""
+    corpus = data["train"].open_corpus()
+    encoder = data.get("pretrained")
     if encoder and encoder.max_tokens:
         return TrainingSet(corpus, config, encoder.max_tokens * 3 // 4 - _MAX_SPECIAL_TOKENS)
     return TrainingSet(corpus, config)

@@ -20,7 +20,8 @@ MIN_VECTOR_COVERAGE = 0.05
 def check_training_set(
     file: EncodedFile, training_set: TrainingSet, max_span: int | None
 ) -> Iterator[str]:
-    corpus, questions = training_set.corpus, training_set.questions
+    corpus = training_set.corpus
+    questions = training_set.questions
     if not file.has_answers:
         raise InputError(format_missing_answers(file.file))
     _check_answers_are_found(file, corpus, _list_unlocated(corpus))
@@ -81,8 +82,10 @@ def check_evaluation_set(role: str, file: EncodedFile, train: Corpus) -> Iterato
 def check_coverage(
     train: EncodedFile, whole_words: EncodedFile, vectors: EncodedFile, lookup: str
 ) -> str:
-    """`whole_words` is `train` before its words were split."""
-    store, corpus, unsplit = vectors.open_vectors(), train.open_corpus(), whole_words.open_corpus()
+    """Describe the vectors' coverage, or refuse it. `whole_words` is `train` with unsplit words."""
+    store = vectors.open_vectors()
+    corpus = train.open_corpus()
+    unsplit = whole_words.open_corpus()
     coverage = _compute_coverage(corpus.words, corpus.word_counts, store, lookup)
     question_counts = np.bincount(unsplit.questions.values, minlength=len(unsplit.words))
     # The vectors are in the right language if they cover the questions' whole words instead.

@@ -32,7 +32,9 @@ def read_vectors(source: Source) -> Iterator[tuple[list[bytes], np.ndarray]]:
     with source.open() as stream:
         if source.suffix in (".bin", ".ftz"):
             raise InputError(f"{source.path}: binary vectors: use the .vec file, which is text")
-        first_line, line_number, declared_count = b"", 0, None
+        first_line = b""
+        line_number = 0
+        declared_count = None
         while not (fields := first_line.split()):
             if not (first_line := stream.readline().removeprefix(codecs.BOM_UTF8)):
                 raise InputError(f"{source.path}: the file holds no vectors")
@@ -41,7 +43,8 @@ def read_vectors(source: Source) -> Iterator[tuple[list[bytes], np.ndarray]]:
             raise InputError(f"{source.path}: lines end in bare carriage returns; save it with LF")
         if len(fields) == 2 and all(field.isdigit() for field in fields):  # word2vec's header
             declared_count, width = map(int, fields)
-            first_line, line_number = b"", line_number + 1
+            first_line = b""
+            line_number = line_number + 1
         else:
             width = _count_trailing_numbers(fields[1:])
         if width == 0:
@@ -53,7 +56,8 @@ def read_vectors(source: Source) -> Iterator[tuple[list[bytes], np.ndarray]]:
         vector_count = 0
         for block in _read_blocks(first_line, stream, width):
             words, vectors = _finalize_block(block, f"{source.path}: line", line_number)
-            line_number, vector_count = line_number + len(block.vectors), vector_count + len(words)
+            line_number = line_number + len(block.vectors)
+            vector_count = vector_count + len(words)
             yield words, vectors
     if declared_count is not None and vector_count < max(declared_count, 1):
         raise InputError(
@@ -62,7 +66,7 @@ def read_vectors(source: Source) -> Iterator[tuple[list[bytes], np.ndarray]]:
 
 
 def _read_blocks(first_line: bytes, stream: IO[bytes], width: int) -> Iterator[_Block]:
-    """Worker threads parse up to _THREADS blocks while this one reads or decompresses the next."""
+    """Yield blocks that worker threads parse while this one reads or decompresses the next."""
     with ThreadPoolExecutor(_THREADS) as pool:
         pending = deque([pool.submit(_parse_block, first_line, width)] if first_line else [])
         while text := stream.read(_BLOCK_BYTES) + stream.readline():
@@ -99,7 +103,8 @@ def _finalize_block(
                 f"{origin} {first_line_number + row}: {fields[0].decode(errors='replace')[:40]!r} "
                 f"has {number_count} numbers, but the file's vectors have {width}"
             )
-        words[row], vectors[row] = b" ".join(fields[:-width]), fields[-width:]
+        words[row] = b" ".join(fields[:-width])
+        vectors[row] = fields[-width:]
     for row in reversed(blank_rows):
         del words[row]
     if blank_rows:
@@ -128,7 +133,8 @@ def _parse_plain_lines(text: np.ndarray, starts: np.ndarray, vectors: np.ndarray
 
 @numba.njit(cache=True, error_model="numpy")
 def _parse_plain_line(text: np.ndarray, start: int, vector: np.ndarray) -> int:
-    one, two = np.uint64(1), np.uint64(2)  # unsigned indices need no test for wrap-around
+    one = np.uint64(1)
+    two = np.uint64(2)  # unsigned indices need no test for wrap-around
     position = np.uint64(start)
     while text[position] != _SPACE and text[position] != _NEWLINE:
         position += one
@@ -138,14 +144,17 @@ def _parse_plain_line(text: np.ndarray, start: int, vector: np.ndarray) -> int:
             return 0
         is_negative = text[position + one] == _MINUS
         position += one + np.uint64(is_negative)
-        number_start, mantissa = position, 0
+        number_start = position
+        mantissa = 0
         while _ZERO <= text[position] <= _ZERO + 9:
-            mantissa, position = mantissa * 10 + (text[position] - _ZERO), position + one
+            mantissa = mantissa * 10 + (text[position] - _ZERO)
+            position = position + one
         integer_end = position
         position += np.uint64(text[position] == _POINT)
         fraction_start = position
         while _ZERO <= text[position] <= _ZERO + 9:
-            mantissa, position = mantissa * 10 + (text[position] - _ZERO), position + one
+            mantissa = mantissa * 10 + (text[position] - _ZERO)
+            position = position + one
         if integer_end == number_start or position - number_start > 18:
             return 0
         decimal_places = position - fraction_start

@@ -11,7 +11,8 @@ from qa_dist.data.corpus import Indices, hash_items
 
 MISSING = -1
 HASHED_WIDTH = 100  # without a vectors file
-_HASHED_ROW_COUNT, _HASHED_DEVIATION = 1 << 14, 0.4  # about GloVe's deviation
+_HASHED_ROW_COUNT = 1 << 14
+_HASHED_DEVIATION = 0.4  # about GloVe's deviation
 
 
 class VectorStore:
@@ -27,13 +28,13 @@ class VectorStore:
         return self.table.shape[1]
 
     def find(self, words: Sequence[str]) -> Indices:
-        """Each word's row of the table, or MISSING."""
+        """Return each word's row of the table, or MISSING."""
         keys = _hash_words(words)
         indices = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
         return np.where(self._keys[indices] == keys, self._rows[indices], MISSING)
 
     def look_up_rows(self, words: Sequence[str], lookup: str) -> Indices:
-        """As `find`, trying in order the case variants that `data.lookup` selects."""
+        """Return each word's row, trying in order the case variants that `data.lookup` selects."""
         case_transforms = {
             "lower": (str.lower,),
             "cased": (str, str.lower, str.capitalize, str.upper),
@@ -46,7 +47,7 @@ class VectorStore:
 
 
 def compute_hashed_vectors(words: Sequence[str], width: int) -> np.ndarray:
-    """A fixed random vector for each word, in any case, so that equal words still match.
+    """Return a fixed random vector for each word, in any case, so that equal words match.
 
     See Dhingra et al., "A Comparative Study of Word Embeddings for Reading Comprehension".
     """
@@ -65,7 +66,9 @@ def _hash_words(words: Sequence[str]) -> np.ndarray:
 
 def write_store(blocks: Iterable[tuple[list[bytes], np.ndarray]], directory: Path) -> str:
     """Store words and their vectors; the first duplicate is used. Returns a content hash."""
-    hashes, checksums, width = [], [], 0
+    hashes = []
+    checksums = []
+    width = 0
     with (directory / "table.f32").open("wb") as table:
         for words, vectors in blocks:
             table.write(vectors.data)

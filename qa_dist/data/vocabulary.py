@@ -10,7 +10,9 @@ from qa_dist.data.training_set import TrainingSet
 from qa_dist.data.windows import LARGEST_WINDOW
 
 MAX_ALPHABET = 1000
-PADDING_CHAR, UNKNOWN_CHAR, FIRST_CHAR = 0, 1, 2
+PADDING_CHAR = 0
+UNKNOWN_CHAR = 1
+FIRST_CHAR = 2
 
 SLOT, OTHER, LOWER, CAPITALISED, UPPER, PUNCTUATION, MIXED_DIGITS, NUMERAL = range(8)
 _MAX_NUMERAL_LENGTH = 5
@@ -59,7 +61,7 @@ def build_vocabulary(
 
 
 def build_subword_vocabulary(training_set: TrainingSet) -> Vocabulary:
-    """A pretrained encoder has its own words, and its first token is the slot."""
+    """Describe an encoder's input, which has its own words, and its first token as the slot."""
     return Vocabulary(
         vector_width=0,
         lookup="",

@@ -25,7 +25,8 @@ class Windows:
     """A model's examples: each question of a corpus, with each window of its passage."""
 
     def __init__(self, corpus: Corpus, shape: WindowShape) -> None:
-        self.corpus, stride = corpus, shape.size - shape.overlap
+        self.corpus = corpus
+        stride = shape.size - shape.overlap
         passage_lengths = corpus.get_passage_lengths(np.arange(len(corpus)))
         counts = 1 + -(-(passage_lengths - shape.size).clip(min=0) // stride)
         self.question_of: Indices = np.repeat(np.arange(len(corpus)), counts)
@@ -38,7 +39,7 @@ class Windows:
         return len(self.question_of)
 
     def select_windows(self, questions: Indices) -> Indices:
-        """All windows of these questions."""
+        """Return all windows of these questions."""
         return np.flatnonzero(np.isin(self.question_of, questions))
 
     def get_passage_bounds(self, windows: Indices) -> TokenBounds:
@@ -47,23 +48,24 @@ class Windows:
         return TokenBounds(starts, self.lengths[windows])
 
     def get_question_bounds(self, windows: Indices) -> TokenBounds:
-        questions, rows = self.corpus.questions, self.question_of[windows]
+        questions = self.corpus.questions
+        rows = self.question_of[windows]
         return TokenBounds(questions.bounds[rows], questions.get_lengths(rows))
 
     def get_text_keys(self, windows: Indices) -> Indices:
-        """Equal for the same window of the same passage, whatever the question."""
+        """Return keys that are equal for the same window of a passage, whatever the question."""
         passages = self.corpus.passage_of[self.question_of[windows]]
         return self.get_passage_bounds(windows).starts + passages  # empty passages share a start
 
     def get_answers(self, windows: Indices) -> Indices:
-        """As `corpus.answers`, within each window. One that lacks the answer is UNANSWERABLE."""
+        """Return each answer's tokens within its window, or UNANSWERABLE if it lies outside."""
         answers = self.corpus.answers[self.question_of[windows]]
         shifted = answers - self.starts[windows, None]
         is_inside = (shifted[:, :1] >= 0) & (shifted[:, 1:] < self.lengths[windows, None])
         return np.where(answers < 0, answers, np.where(is_inside, shifted, UNANSWERABLE))
 
     def get_character_spans(self, windows: Indices, first: Indices, last: Indices) -> Indices:
-        """(windows, 2): where a window's tokens `first` to `last` are in the passage's text."""
+        """Return (windows, 2): where a window's tokens `first` to `last` are in the passage."""
         starts = self.starts[windows]
         return self.corpus.get_character_spans(
             self.question_of[windows], first + starts, last + starts

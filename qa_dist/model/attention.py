@@ -38,7 +38,8 @@ class Dot(Attention):
         return c @ q.mT
 
     def forward(self, passage: Text, question: Text) -> Tensor:
-        c, q = passage.states, question.states
+        c = passage.states
+        q = question.states
         scores = self.scores(self.drop_in_scores(c), self.drop_in_scores(q))
         a = masked_softmax(scores, question.mask[:, None, :], dim=2) @ q
         return torch.cat([c, self.drop_a(a)], dim=2)
@@ -79,7 +80,8 @@ class BiDAF(Attention):
         )
 
     def forward(self, passage: Text, question: Text) -> Tensor:
-        c, q = passage.states, question.states
+        c = passage.states
+        q = question.states
         w_c, w_q, w_cq = self.weight
         keys = self.drop_in_scores(q)
         scores = self.drop_in_scores(c) @ (keys * w_cq + w_c).mT + (keys @ w_q)[:, None, :]
@@ -136,7 +138,8 @@ class Dual(Attention):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.bidaf, self.coattention = BiDAF(config), Coattention(config)
+        self.bidaf = BiDAF(config)
+        self.coattention = Coattention(config)
         self.width = self.bidaf.width + self.coattention.width
 
     def forward(self, passage: Text, question: Text) -> Tensor:

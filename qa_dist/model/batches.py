@@ -21,7 +21,9 @@ WORD_CHARS = 16
 _CPU_INFERENCE_TOKENS = 12_000  # a larger batch would not fit in the cache
 _GPU_INFERENCE_TOKENS = 64_000  # up to 200 hidden units; wider models get fewer, to bound memory
 # oneDNN compiles, and keeps, a kernel for every shape that it meets, so sizes are rounded up.
-_PASSAGE_MULTIPLE, _QUESTION_MULTIPLE, _WORD_MULTIPLE = 8, 16, 128
+_PASSAGE_MULTIPLE = 8
+_QUESTION_MULTIPLE = 16
+_WORD_MULTIPLE = 128
 
 
 @dataclass
@@ -63,7 +65,9 @@ class WordFeaturizer:
         store: VectorStore | None,
         device: torch.device,
     ) -> None:
-        self.corpus, self.config, self.device = corpus, config, device
+        self.corpus = corpus
+        self.config = config
+        self.device = device
         self.windows = Windows(corpus, WindowShape(*vocabulary.window_shape))
         # One encoding serves all of a passage's questions, unless the embedding may read them.
         has_plain_embedding = not list_plugins(config).keys() & {"network", "embedding"}
@@ -92,7 +96,9 @@ class WordFeaturizer:
     def compute_indices(
         self, examples: Indices, for_inference: bool = False, few_shapes: bool = False
     ) -> Arrays:
-        corpus, windows, indices = self.corpus, self.windows, {}
+        corpus = self.corpus
+        windows = self.windows
+        indices = {}
         rows = examples
         if for_inference and self._shares_passages:
             _, first_rows, indices["passage_of"] = np.unique(
@@ -142,7 +148,8 @@ class WordFeaturizer:
         if self.device.type == "cuda":
             gpu_tokens = _GPU_INFERENCE_TOKENS * 200 // max(self.config.hidden_size, 200)
             max_tokens = max(max_tokens, gpu_tokens)
-        lengths, keys = self.windows.lengths[examples], self.windows.get_text_keys(examples)
+        lengths = self.windows.lengths[examples]
+        keys = self.windows.get_text_keys(examples)
         plan = plan_evaluation(lengths, keys, max_tokens)
         return [examples[batch] for batch in plan]
 
@@ -157,7 +164,7 @@ class WordFeaturizer:
 def _load_vectors(
     store: VectorStore | None, words: list[str], vocabulary: vocab.Vocabulary, device: torch.device
 ) -> tuple[Tensor, Tensor, np.ndarray]:
-    """For the slot and then each word: a table, their rows in it, and which have no vector."""
+    """Return a table, the rows in it of the slot and each word, and which have no vector."""
     rows = np.full(1 + len(words), MISSING)
     if store:
         rows[1:] = store.look_up_rows(words, vocabulary.lookup)
@@ -178,7 +185,7 @@ def _load_vectors(
 
 
 def _encode_characters(words: list[str], alphabet: str) -> np.ndarray:
-    """The first WORD_CHARS characters of each word, as indices for the character embedding."""
+    """Return the first WORD_CHARS characters of each word, as indices for their embedding."""
     index = np.full(0x110000, vocab.UNKNOWN_CHAR, np.int16)
     index[[ord(char) for char in alphabet]] = vocab.FIRST_CHAR + np.arange(len(alphabet))
     index[0] = vocab.PADDING_CHAR

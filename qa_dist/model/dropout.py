@@ -21,12 +21,12 @@ class Dropout(nn.Module):
 
     @property
     def p(self) -> float:
-        """As nn.Dropout names it, which `transformers` reads."""
+        """Return the probability under nn.Dropout's name, which `transformers` reads."""
         return self.probability
 
 
 def apply_dropout(x: Tensor, probability: float) -> Tensor:
-    """On a CPU."""
+    """Apply dropout to a CPU tensor without storing the mask."""
     return _HashedDropout.apply(x, probability, int(torch.randint(2**32, ())))
 
 

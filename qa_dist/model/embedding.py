@@ -140,8 +140,9 @@ class WordEmbedding(Embedding):
 
 
 def _compute_match_flags(batch: Batch) -> Tensor:
-    """For each passage token, then each question token: whether it occurs in the other text."""
-    passages, questions = batch.folded[batch.passages], batch.folded[batch.questions]
+    """Flag each passage token, then each question token, that occurs in the other text."""
+    passages = batch.folded[batch.passages]
+    questions = batch.folded[batch.questions]
     is_match = (passages[:, :, None] == questions[:, None, :]) & (passages[:, :, None] != 0)
     return torch.cat([is_match.any(dim=2).flatten(), is_match.any(dim=1).flatten()])
 

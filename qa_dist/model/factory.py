@@ -37,10 +37,11 @@ def create_model(config: Config, data: PreparedData) -> Model:
 
 
 def load_model(path: Path) -> tuple[Model, nn.Module, str]:
-    """From a run or an export: the model, its trained network, and its evaluation's precision."""
+    """Return a run's or export's model, its trained network, and its evaluation's precision."""
     model_directory = saved.find_model_directory(path)
     manifest = saved.read_manifest(model_directory)
-    config, vocabulary = manifest.model, manifest.vocabulary
+    config = manifest.model
+    vocabulary = manifest.vocabulary
     if config.pretrained:
         directory = model_directory / "pretrained"
         input_format = InputFormat.read(directory / "source.json")
@@ -54,7 +55,7 @@ def load_model(path: Path) -> tuple[Model, nn.Module, str]:
 
 
 def build_sample_network(config: ModelConfig) -> nn.Module:
-    """A word model on a placeholder vocabulary, to inspect without reading any data."""
+    """Build a word model on a placeholder vocabulary, to inspect without reading any data."""
     vocabulary = Vocabulary(100, "lower", no_answer=True, alphabet="", tuned_words=[])
     return build_network(config, vocabulary)
 

@@ -22,11 +22,14 @@ class Predictor:
         precision: str,
         span_count: int = 1,
     ) -> None:
-        self.model, self.network, self.featurizer = model, network, featurizer
-        self.precision, self.span_count = precision, span_count
+        self.model = model
+        self.network = network
+        self.featurizer = featurizer
+        self.precision = precision
+        self.span_count = span_count
 
     def plan_batches(self, questions: Indices) -> list[Indices]:
-        """Batches of these questions' windows."""
+        """Return batches of these questions' windows."""
         return self.featurizer.plan_inference(self.featurizer.windows.select_windows(questions))
 
     def upload_batch(self, examples: Indices) -> Tensors:
@@ -44,10 +47,11 @@ class Predictor:
         return torch.stack([field.float() for field in (*spans, losses)])
 
     def read_outcomes(self, plan: list[Indices], predictions: list[Tensor]) -> np.ndarray:
-        """An array of WINDOW_OUTCOME, from the predictions for each batch of `plan`."""
+        """Return an array of WINDOW_PREDICTION, from the outputs for each batch of `plan`."""
         if not plan:
             return np.zeros(0, WINDOW_OUTCOME)
-        examples, windows = np.concatenate(plan).repeat(self.span_count), self.featurizer.windows
+        examples = np.concatenate(plan).repeat(self.span_count)
+        windows = self.featurizer.windows
         first, last, *scores, losses = torch.cat(predictions, dim=1).cpu().numpy()
         spans = windows.get_character_spans(examples, first.astype(int), last.astype(int))
         outcomes = np.zeros(len(examples), WINDOW_OUTCOME)

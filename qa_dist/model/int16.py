@@ -54,8 +54,8 @@ def _is_supported(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
     """Other calls go to PyTorch, which also reports those with wrong shapes."""
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
-        all(each.is_cpu and each.dtype == torch.float32 for each in tensors)
-        and all(each.layout == torch.strided and not each.is_nested for each in tensors)
+        all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+        and all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
         and not torch.is_autocast_enabled("cpu")
         and weight.ndim == 2
         and min(weight.shape) >= MIN_INT16_WIDTH
@@ -80,7 +80,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), [gradient] = ctx.saved_tensors, gradients
+        (x, weight) = ctx.saved_tensors
+        [gradient] = gradients
         # With `create_graph`, the products must be differentiable.
         matmul = torch.matmul if torch.is_grad_enabled() else ctx.matmul
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad

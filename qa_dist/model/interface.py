@@ -23,10 +23,10 @@ class Featurizer(Protocol):
     def compute_indices(
         self, examples: Indices, for_inference: bool = False, few_shapes: bool = False
     ) -> Arrays:
-        """The host's part of a batch. `few_shapes` pads further, for CUDA graphs."""
+        """Compute the host's part of a batch. `pad_to_bucket` pads further, for CUDA graphs."""
 
     def build_batch(self, indices: Tensors) -> Any:
-        """The device's part, from the uploaded indices. It must not read a value on the host."""
+        """Build the batch from the uploaded indices, without reading a value on the host."""
 
     def plan_inference(self, examples: Indices) -> list[Indices]:
         """Split `examples` into batches, deterministically."""
@@ -40,18 +40,18 @@ class Model(Protocol):
 
     @property
     def normalizes_windows(self) -> bool:
-        """Whether a question's windows are compared by log-probabilities, and not by logits."""
+        """Return whether a question's windows are compared by log-probabilities, not by logits."""
 
     @property
     def tokeniser(self) -> Tokeniser: ...
 
     def build_network(self) -> nn.Module:
-        """With random weights. It is called as `outputs = network(batch)`."""
+        """Build the network with its initial weights. Callers use `outputs = network(batch)`."""
 
     def build_featurizer(self, corpus: Corpus, device: torch.device) -> Featurizer: ...
 
     def compute_losses(self, outputs: Any, batch: Any) -> Tensor:
-        """One for each example."""
+        """Return the loss of each example."""
 
     def find_spans(self, outputs: Any, batch: Any, count: int) -> Spans:
         """Return each example's `count` best spans, with their scores."""

@@ -24,7 +24,7 @@ class Text(NamedTuple):
 
 
 def mask_logits(scores: Tensor, mask: Tensor) -> Tensor:
-    """Scores in at least float32, with minus infinity where `mask` is false."""
+    """Return the scores in at least float32, with minus infinity where `mask` is false."""
     dtype = torch.promote_types(scores.dtype, torch.float32)
     return torch.where(mask, scores.to(dtype), -torch.inf)
 
@@ -34,7 +34,7 @@ def masked_softmax(scores: Tensor, mask: Tensor, dim: int) -> Tensor:
 
 
 def build_dropout(dropout_location: str, config: ModelConfig) -> Dropout:
-    """Dropout that is active only if `model.dropout_on` equals `dropout_location`."""
+    """Build dropout that is active only if `model.dropout_on` equals `dropout_location`."""
     return Dropout(config.dropout if config.dropout_on == dropout_location else 0)
 
 

@@ -44,7 +44,8 @@ class RecurrentModeling(Modeling):
         super().__init__(config, input_width)
         width = input_width
         self.residual = config.residual
-        self.layers, self.reattentions = nn.ModuleList(), nn.ModuleList()
+        self.layers = nn.ModuleList()
+        self.reattentions = nn.ModuleList()
         for depth in range(config.modeling_layers):
             if depth > 0 and config.reattention:
                 attention = build_attention(config)
@@ -57,7 +58,8 @@ class RecurrentModeling(Modeling):
         self.width = width
 
     def forward(self, attended: Tensor, passage: Text, question: Text) -> Tensor:
-        x, residual_input = attended, passage.states
+        x = attended
+        residual_input = passage.states
         for depth, layer in enumerate(self.layers):
             if depth > 0 and self.reattentions:
                 x = self.reattentions[depth - 1](passage._replace(states=x), question)

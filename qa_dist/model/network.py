@@ -22,10 +22,11 @@ class Network(nn.Module):
 
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.config, self.vocabulary = config, vocabulary
+        self.config = config
+        self.vocabulary = vocabulary
 
     def compute_scores(self, batch: Batch) -> Tensor:
-        """(B, N, 2): each passage position's scores as the answer's start and as its end."""
+        """Return (B, N, 2): each passage position's scores as the answer's start and as its end."""
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> Tensor:
@@ -50,9 +51,11 @@ class BiDAFNetwork(Network):
 
     def forward(self, batch: Batch) -> Tensor:
         passages, questions = map(self.drop_inputs, self.embedding(batch))
-        c, lengths = self.encoder(passages, batch.passage_lengths), batch.passage_lengths
+        c = self.encoder(passages, batch.passage_lengths)
+        lengths = batch.passage_lengths
         if batch.passage_of is not None:
-            c, lengths = c.index_select(0, batch.passage_of), lengths[batch.passage_of]
+            c = c.index_select(0, batch.passage_of)
+            lengths = lengths[batch.passage_of]
         passage = Text.of(c, lengths)
         question = Text.of(self.encoder(questions, batch.question_lengths), batch.question_lengths)
 

@@ -8,7 +8,7 @@ NO_TARGET = -100
 
 
 def get_targets(answers: Indices, has_slot: bool) -> Indices:
-    """Positions in a network's output, where a no-answer slot comes before the first token."""
+    """Return positions in a network's output, where a no-answer slot precedes the first token."""
     targets = np.where(answers >= 0, answers + has_slot, NO_TARGET)
     if has_slot:
         targets[answers == UNANSWERABLE] = 0

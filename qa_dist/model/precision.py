@@ -14,7 +14,7 @@ _INT16_CPU_NAMES = ("znver3",)
 
 
 def resolve_precision(requested: str, device: torch.device, kernels: str = "auto") -> str:
-    """`kernels` is `train.kernels`: without our kernels, `auto` chooses among PyTorch's own."""
+    """Return the precision to use. Without our `kernels`, `auto` chooses among PyTorch's own."""
     if device.type == "cuda":
         if requested == "int16":
             raise InputError("train.precision='int16' is for CPUs; on a GPU, use 'auto'")

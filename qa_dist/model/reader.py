@@ -40,8 +40,10 @@ class Reader:
     def __init__(
         self, model: Model, network: nn.Module, device: torch.device, precision: str
     ) -> None:
-        self.model, self.network = model, network.to(device)
-        self.device, self.precision = device, precision
+        self.model = model
+        self.network = network.to(device)
+        self.device = device
+        self.precision = precision
 
     @classmethod
     def load(cls, path: Path, device_name: str | None = None) -> "Reader":
@@ -60,7 +62,7 @@ class Reader:
     @overload
     def answer_batch(self, examples: Examples, top_k: int) -> list[list[Answer]]: ...
     def answer_batch(self, examples: Any, top_k: int | None = None) -> Any:
-        """An answer for each `{"context": ..., "question": ...}` or row of a DataFrame, in order.
+        """Answer each `{"context": ..., "question": ...}` or row of a DataFrame, in order.
 
         With `top_k`, a list of up to that many for each, best first.
         """
@@ -97,7 +99,8 @@ def _build_answers(corpus: Corpus, outcomes: np.ndarray) -> list[Answer]:
 
 
 def _parse_example(index: int, example: dict[str, str]) -> Question:
-    passage, text = _get_text(example, "context", index), _get_text(example, "question", index)
+    passage = _get_text(example, "context", index)
+    text = _get_text(example, "question", index)
     return Question(str(index), passage, text, answers=None)
 
 

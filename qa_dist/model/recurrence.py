@@ -27,7 +27,7 @@ class BiRNN(nn.Module):
 
     @property
     def kind(self) -> str:
-        """Such as "lstm-100". Layers of one kind run the same compiled kernel."""
+        """Return a name such as "lstm-100". Layers of one kind run the same compiled kernel."""
         return f"{self.ahead.mode.lower()}-{self.ahead.hidden_size}"
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class BiRNN(nn.Module):
         return None
 
     def forward_native(self, x: Tensor, lengths: Tensor) -> Tensor:
-        """Reversing each sequence within its own length keeps padding last in both directions."""
+        """Run stock PyTorch, reversing each sequence within its length to keep padding last."""
         batch, steps, _ = x.shape
         t = torch.arange(steps, device=x.device)
         mirrored = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
@@ -81,7 +81,8 @@ def _run_padded_rnn(rnn: nn.RNNBase, x: Tensor) -> Tensor:
 
     The units added here have zero weights, so they stay at zero.
     """
-    size, extra = rnn.hidden_size, -rnn.hidden_size % _CUDNN_ALIGNMENT
+    size = rnn.hidden_size
+    extra = -rnn.hidden_size % _CUDNN_ALIGNMENT
 
     def widen_last(tensor: Tensor) -> Tensor:
         return pad(tensor, (0, -tensor.shape[-1] % _CUDNN_ALIGNMENT))
@@ -91,7 +92,8 @@ def _run_padded_rnn(rnn: nn.RNNBase, x: Tensor) -> Tensor:
         weights = widen_last(gates).movedim(-1, 1).flatten(0, 1)
         return widen_last(weights) if weights.ndim == 2 else weights
 
-    weights, zeros = list(map(widen, rnn.parameters())), x.new_zeros(1, len(x), size + extra)
+    weights = list(map(widen, rnn.parameters()))
+    zeros = x.new_zeros(1, len(x), size + extra)
     flags = rnn.bias, rnn.num_layers, rnn.dropout, rnn.training, rnn.bidirectional, rnn.batch_first
     if isinstance(rnn, nn.LSTM):
         return torch.lstm(widen_last(x), [zeros, zeros], weights, *flags)[0][..., :size]
@@ -138,13 +140,16 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, Tensor, Tensor, None]:
         gates, recurrent, lengths, outputs, memory = ctx.saved_tensors
-        d_outputs, previous = gradients[0].contiguous().view_as(outputs), torch.empty_like(outputs)
+        d_outputs = gradients[0].contiguous().view_as(outputs)
+        previous = torch.empty_like(outputs)
         ctx.kernel.backward(gates, recurrent, lengths, outputs, memory, d_outputs, previous)
         torch.autograd.graph.increment_version(gates)  # overwritten: a second pass must raise
 
         size = outputs.shape[-1]
-        d_gates, previous = gates.flatten(0, 1), previous.flatten(0, 1)
-        d_bias, d_shares = d_gates.sum(0), [d_gates]
+        d_gates = gates.flatten(0, 1)
+        previous = previous.flatten(0, 1)
+        d_bias = d_gates.sum(0)
+        d_shares = [d_gates]
         if d_gates.shape[-1] == 3 * size:
             d_candidate = memory.flatten(0, 1)
             d_bias = torch.cat([d_bias, d_candidate.sum(0)], dim=1)

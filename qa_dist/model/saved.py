@@ -25,7 +25,8 @@ from qa_dist.data.vocabulary import Vocabulary
 from qa_dist.errors import InputError
 from qa_dist.storage import CorruptFileError, Record, write_atomically
 
-MANIFEST, _WEIGHTS = "model.json", "weights.safetensors"
+MANIFEST = "model.json"
+_WEIGHTS = "weights.safetensors"
 
 
 class ModelManifest(Record):
@@ -48,7 +49,7 @@ def write_model(
 
 
 def copy_plugin_sources(model_directory: Path, config: ModelConfig) -> None:
-    """The weights are valid only for this version of the plug-ins."""
+    """Store the plug-ins with the model, whose weights are valid only for this version of them."""
     if files := list_user_files([config]):
         if not (model_directory / "plugin").exists():
             copy_files(files, model_directory / "plugin")
@@ -66,7 +67,7 @@ def find_model_directory(path: Path) -> Path:
 
 
 def read_manifest(model_directory: Path) -> ModelManifest:
-    """Raises InputError if the importable plug-ins are untrusted, or did not train the model."""
+    """Read model.json. Raise InputError for plug-ins that are untrusted or have changed."""
     manifest = ModelManifest.read(model_directory / MANIFEST)
     if (model_directory / "plugin").exists():
         _check_plugins(model_directory.absolute() / "plugin", manifest.model)
@@ -96,7 +97,7 @@ def open_vectors(model_directory: Path, manifest: ModelManifest) -> VectorStore 
 
 
 def _check_plugins(copy_directory: Path, config: ModelConfig) -> None:
-    """The copies are never imported from here: whether to run them is the user's decision."""
+    """Compare the importable plug-ins with their copies, which only the user may choose to run."""
     for copy in sorted(copy_directory.iterdir()):
         if not any(file.suffix == ".py" for file in list_source_files(copy)) or copy.name[0] == ".":
             continue

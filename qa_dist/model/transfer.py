@@ -15,7 +15,7 @@ def upload_arrays(arrays: Arrays, device: torch.device) -> Tensors:
 
 
 def pack_arrays(arrays: Arrays, device: torch.device) -> Tensor:
-    """One host buffer. PyTorch reuses a pinned buffer only after the copies from it have ended."""
+    """Copy the arrays into one host buffer, which PyTorch reuses only after its upload ends."""
     size = sum(array.size for array in arrays.values())
     buffer = torch.empty(size, dtype=torch.int64, pin_memory=device.type == "cuda")
     np.concatenate([array.ravel().view(np.int64) for array in arrays.values()], out=buffer.numpy())
@@ -23,7 +23,7 @@ def pack_arrays(arrays: Arrays, device: torch.device) -> Tensor:
 
 
 def unpack_arrays(buffer: Tensor, like: Arrays) -> Tensors:
-    """Views of `buffer`, with the names, shapes and types of the arrays in `like`."""
+    """Return views of `buffer`, with the names, shapes and types of the arrays in `like`."""
     parts = buffer.split([array.size for array in like.values()])
     return {
         name: part.view(getattr(torch, array.dtype.name)).view(array.shape)

@@ -44,7 +44,8 @@ class Verifier(nn.Module):
 
     def _pool_mismatch_features(self, modeled: Tensor, passage: Text, question: Text) -> Tensor:
         """Max- and mean-pool the differences between question words and their evidence."""
-        c, q = passage.states, question.states
+        c = passage.states
+        q = question.states
         affinity = (q * self.likeness) @ c.mT + self.relevance(modeled).mT
         evidence = masked_softmax(affinity, passage.mask[:, None, :], dim=2) @ c
         mismatch = self.compare(torch.cat([q, q - evidence, q * evidence], dim=2)).relu()

@@ -25,7 +25,7 @@ class WordModel(SpanModel):
 
     @property
     def normalizes_windows(self) -> bool:
-        """Each rule is used where it scores higher on long passages; see docs/data.md."""
+        """Return the rule that scores higher on long passages, as docs/data.md shows."""
         return self.can_abstain
 
     @property

@@ -20,13 +20,14 @@ class SpecResolver:
     """Identifies runs so that they match the stored ones of the same sweep or directory."""
 
     def __init__(self, stored: Collection[Identity], site: Site) -> None:
-        self._ids, self._site = {identity.id for identity in stored}, site
-        self._format_1_models = {each.step_cost_hash for each in stored if each.id_scheme == 1}
+        self._ids = {identity.id for identity in stored}
+        self._site = site
+        self._format_1_models = {identity.step_cost_hash for identity in stored if identity.id_scheme == 1}
 
     def resolve_spec(
         self, config: Config, data: PreparedData, varied_keys: Collection[str] = ()
     ) -> RunSpec:
-        """A model that has runs of format 1 stays in that format, for any seed or length."""
+        """Identify a run. A model that has runs of format 1 stays in it, for any seed or length."""
         current = RunSpec(config, data, compute_identity(config, data, varied_keys))
         if self._format_1_models and not _requests_newer_feature(config, varied_keys):
             earlier = build_format_1_spec(config, data, self._site, varied_keys)
@@ -41,7 +42,7 @@ class SpecResolver:
 def build_format_1_spec(
     config: Config, data: PreparedData, site: Site, varied_keys: Iterable[str] = ()
 ) -> RunSpec:
-    """Its id also hashes inert settings, the tokens, and the comments of a plug-in."""
+    """Return the spec with format 1's id, which also hashes inert settings, tokens and comments."""
     max_span = {"model.max_span": config.model.max_span or _MAX_SPAN}
     config = build_config(config.to_settings() | FORMAT_1_SETTINGS | max_span)
     data = data | {

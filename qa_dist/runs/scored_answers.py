@@ -16,7 +16,8 @@ class AnswerKey:
     """A corpus's gold answers. It caches scores, as most answers repeat between evaluations."""
 
     def __init__(self, corpus: Corpus, scoring: str) -> None:
-        self.corpus, self.scorer = corpus, SCORERS[scoring]
+        self.corpus = corpus
+        self.scorer = SCORERS[scoring]
         self.get_record = cache(corpus.get_record)
         self.score_span = lru_cache(4 * len(corpus))(self._score_span)
 
@@ -36,16 +37,16 @@ class ScoredAnswers:
 
     @cached_property
     def spans(self) -> list[tuple[int, int, int]]:
-        """Each answer's example, start and end."""
+        """Return each answer's example, start and end."""
         return self.outcomes[["example", "start", "end"]].tolist()
 
     @cached_property
     def scores(self) -> list[Score | None]:
-        """None for a question without a label."""
+        """Return each answer's score, or None for a question without a label."""
         return [self.key.score_span(*span) for span in self.spans]
 
     def get_predictions(self) -> dict[str, str]:
-        """In the official format."""
+        """Return the answers by id, as the official script reads them."""
         key = self.key
         return {key.get_record(span[0]).id: key.corpus.get_span_text(*span) for span in self.spans}
 
@@ -79,7 +80,8 @@ class ScoredPredictions(ScoredAnswers):
         texts = [predictions.get(key.get_record(index).id) for index in range(len(outcomes))]
         for index, text in enumerate(texts):
             if text and (start := key.corpus.get_passage_text(index).find(text)) >= 0:
-                outcomes["start"][index], outcomes["end"][index] = start, start + len(text)
+                outcomes["start"][index] = start
+                outcomes["end"][index] = start + len(text)
         return cls(key, outcomes, texts)
 
     @cached_property

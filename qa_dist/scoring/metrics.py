@@ -52,10 +52,11 @@ class Scorer:
     ignores_empty_golds: bool = False
 
     def score_answer(self, prediction: str | None, golds: Sequence[str]) -> Score:
-        """The best score against any gold answer. None denotes a missing prediction."""
+        """Return the best score against any gold answer. None denotes a missing prediction."""
         if prediction is None:
             return Score(0, 0, bool(golds), False)
-        predicted, references = self.normalise(prediction), list(map(self.normalise, set(golds)))
+        predicted = self.normalise(prediction)
+        references = list(map(self.normalise, set(golds)))
         if self.ignores_empty_golds:
             references = list(filter(None, references))
         exact = predicted in (references or [[]])
@@ -126,7 +127,7 @@ SCORERS = {
 
 
 def summarise_official_scores(scores: Sequence[Score]) -> dict[str, float]:
-    """SQuAD 2.0's keys, and AvNA where some questions are unanswerable."""
+    """Return SQuAD 2.0's keys, and AvNA where some questions are unanswerable."""
     summary: dict[str, float] = {}
     for prefix, group in (
         ("", scores),

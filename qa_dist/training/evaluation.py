@@ -20,7 +20,8 @@ class Evaluator:
     def __init__(
         self, predictor: Predictor, backend: Backend, scoring: str, questions: Indices | None = None
     ) -> None:
-        self.predictor, self.backend = predictor, backend
+        self.predictor = predictor
+        self.backend = backend
         self.key = AnswerKey(predictor.featurizer.windows.corpus, scoring)
         if questions is None:
             questions = np.arange(len(self.key.corpus))
@@ -29,7 +30,7 @@ class Evaluator:
 
     @cached_property
     def _batch_indices(self) -> list[Tensors]:
-        """They stay on the device for all evaluations."""
+        """Upload the batches once, to stay on the device for all evaluations."""
         return [self.predictor.upload_batch(examples) for examples in self._plan]
 
     def evaluate(self, stop: StopRequest) -> ScoredAnswers:

@@ -26,7 +26,8 @@ from qa_dist.model.transfer import Arrays, upload_arrays
 from qa_dist.training.state import copy_weights_to_host
 
 _TOLERANCE = 1e-3  # on log-probabilities in float32
-_OVERFIT_STEPS, _OVERFIT_SHARE = 300, 0.1  # of the first loss
+_OVERFIT_STEPS = 300
+_OVERFIT_SHARE = 0.1  # of the first loss
 _OVERFIT_RATES = {"scratch": 5e-3, "pretrained": 3e-4}
 _LENGTH_NAMES = {  # of each padded array of a featurizer
     "passages": "passage_lengths",
@@ -97,7 +98,8 @@ class _ModelChecker:
         (file := directory / "questions.json").write_text(json.dumps(questions))
         settings = {key: value for key, value in config.to_settings().items() if key[:5] != "data."}
         settings |= {"data.train": str(file), "data.dev": str(file), "data.vectors": None}
-        self.config, self.directory = build_config(settings), directory
+        self.config = build_config(settings)
+        self.directory = directory
         self.options = _RecordingOptions(self.config.model.options)
         self.options.read_keys = set()
         model_config = self.config.model.model_copy(update={"options": self.options})
@@ -131,7 +133,7 @@ class _ModelChecker:
         # An option that is read in bulk, as by `**options`, leaves no record.
         sources = find_plugin_sources([self.config.model])
         files = [
-            file for each in sources for file in ([each] if each.is_file() else each.rglob("*.py"))
+            file for source in sources for file in ([source] if source.is_file() else source.rglob("*.py"))
         ]
         code = "".join(file.read_text(errors="replace") for file in files)
         for key in self.options.keys() - self.options.read_keys:
@@ -140,18 +142,18 @@ class _ModelChecker:
         return f"{len(self.options)} given"
 
     def check_padding(self) -> str:
-        """Against no padding at all: a convolution reads only the first few padded positions."""
+        """Compare with no padding at all, since a convolution reads only the first padded positions."""
         padded = self.featurizer.compute_indices(_SHORT_EXAMPLES[:1], few_shapes=True)
         exact = {
             name: array[:, : padded[_LENGTH_NAMES[name]][0]] if name in _LENGTH_NAMES else array
             for name, array in padded.items()
         }
         with torch.no_grad():
-            expected, actual = (self.network.eval()(self._upload(each)) for each in (exact, padded))
+            expected, actual = (self.network.eval()(self._upload(indices)) for indices in (exact, padded))
         return _compare_outputs(expected, actual, "with padding; use the masks or the lengths")
 
     def check_batch_order(self) -> str:
-        """Two batches of one shape, so that padding is not the cause."""
+        """Compare batches of one shape, so that padding is not the cause of a difference."""
         expected = self._predict(_SHORT_EXAMPLES)
         reordered = self._predict(np.roll(_SHORT_EXAMPLES, 1)).roll(-1, 0)
         _compare_outputs(expected, reordered, "when the batch is reordered")
@@ -164,7 +166,7 @@ class _ModelChecker:
         self._compute_gradients(_SHORT_EXAMPLES, "fp32")
         parameters = dict(self.network.named_parameters())
         unused = [
-            name for name, each in parameters.items() if each.requires_grad and each.grad is None
+            name for name, parameter in parameters.items() if parameter.requires_grad and parameter.grad is None
         ]
         if unused:
             raise _CheckError(f"no gradient reaches {', '.join(unused[:5])}")
@@ -188,7 +190,8 @@ class _ModelChecker:
 
     def check_overfitting(self) -> str:
         rate = _OVERFIT_RATES["pretrained" if self.config.model.pretrained else "scratch"]
-        optimizer, losses = torch.optim.Adam(self.network.parameters(), rate, fused=True), []
+        optimizer = torch.optim.Adam(self.network.parameters(), rate, fused=True)
+        losses = []
         for _ in range(_OVERFIT_STEPS):
             losses.append(self._compute_gradients(_SHORT_EXAMPLES, "fp32"))
             nn.utils.clip_grad_norm_(self.network.parameters(), 5)
@@ -208,13 +211,15 @@ class _ModelChecker:
         return _compare_outputs(expected, self._predict(_SHORT_EXAMPLES), advice)
 
     def measure_speed(self) -> str:
-        train, durations = self.config.train, []
+        train = self.config.train
+        durations = []
         precision = resolve_precision(train.precision, self.device, train.kernels)
         for _ in range(3):
             start = time.perf_counter()
             self._compute_gradients(_LONG_EXAMPLES, precision)
             durations.append(time.perf_counter() - start)
-        rate, length = len(_LONG_EXAMPLES) / min(durations), self.featurizer.windows.lengths.max()
+        rate = len(_LONG_EXAMPLES) / min(durations)
+        length = self.featurizer.windows.lengths.max()
         return (
             f"{rate:,.0f} examples/s forward and backward, in batches of {len(_LONG_EXAMPLES)} "
             f"with {length} tokens, on {self.device.type} in {precision}"
@@ -237,7 +242,7 @@ class _ModelChecker:
     def _compute_gradients(
         self, examples: Indices, precision: str, is_training: bool = True
     ) -> float:
-        """Returns the loss."""
+        """Run the forward and backward passes, and return the loss."""
         batch = self._build_batch(examples)
         # cuDNN's recurrence has no backward pass in evaluation mode.
         self.network.train(is_training or self.device.type == "cuda").zero_grad()
@@ -257,9 +262,11 @@ def _check_part_width(name: str, width: int, _: nn.Module, inputs: Any, outputs:
 
 
 def _compare_outputs(expected: Tensor, actual: Tensor, condition: str) -> str:
-    expected, actual = expected.log_softmax(dim=-1), actual.log_softmax(dim=-1)
+    expected = expected.log_softmax(dim=-1)
+    actual = actual.log_softmax(dim=-1)
     width = min(expected.shape[-1], actual.shape[-1])
-    expected, actual = expected[..., :width], actual[..., :width]
+    expected = expected[..., :width]
+    actual = actual[..., :width]
     difference = (actual - expected)[expected.isfinite()].abs().max().item()
     if not difference < _TOLERANCE:
         raise _CheckError(f"an output changes by {difference:.2g} {condition}")

@@ -57,7 +57,7 @@ def get_kernel(is_int16: bool = False) -> RecurrenceKernel:
 
 
 def dropout(x: Tensor, probability: float, seed: int) -> Tensor:
-    """The mask is a hash of `seed` and the element index, so it does not need to be stored."""
+    """Apply a mask that is a hash of `seed` and the element index, and so need not be stored."""
     if x.dtype not in (torch.float32, torch.bfloat16):
         return dropout(x.float(), probability, seed).to(x.dtype)
     source = x.contiguous().view(-1)
@@ -72,7 +72,8 @@ def _launch_kernel(
 ) -> None:
     use_bf16_pairs = HAS_BF16_DOT_PRODUCT and gates.dtype == torch.bfloat16
     dtype = torch.bfloat16 if use_bf16_pairs else torch.float32
-    task_count, max_width = 2 * -(-len(gates) // _GROUP_SIZE), max(weights.shape[1:])
+    task_count = 2 * -(-len(gates) // _GROUP_SIZE)
+    max_width = max(weights.shape[1:])
     width = round_up(max_width, LANES) + 32  # padding avoids cache conflicts
     left = torch.zeros(task_count, _GROUP_SIZE, width, dtype=dtype)
     if is_int16:
@@ -81,7 +82,8 @@ def _launch_kernel(
         panels, scales = pack_columns(weights.flatten(0, 1), chunk_size=weights.shape[1])
         factors = torch.zeros_like(left, dtype=panels.dtype)
     else:
-        panels, scales = _pack_panels(weights.to(dtype)), torch.empty(2, 0)
+        panels = _pack_panels(weights.to(dtype))
+        scales = torch.empty(2, 0)
         factors = left.view(panels.dtype)
     scratch = torch.zeros(task_count, 3, _GROUP_SIZE, width)
     sync_thread_count()
@@ -102,7 +104,7 @@ def _pack_panels(weights: Tensor) -> Tensor:
 
 @jit_inline
 def _tanh(x: Vector) -> Vector:
-    """A minimax rational fit on [-9, 9], accurate to float32 precision."""
+    """Approximate tanh to float32 precision, by a minimax rational fit on [-9, 9]."""
     x = at_most(at_least(x, -9.0), 9.0)
     s = x * x
     numerator = (
@@ -128,9 +130,10 @@ def _multiply_weights(
     product: Array,
     row_scales: Array,
 ) -> None:
-    """product = left @ weights. `factors` is `left` as words: a view of it, except in int16."""
+    """Set product = left @ weights. `factors` is `left` as words: a view, except in int16."""
     panels, scales = weights
-    word_count, int16_row_count = panels.shape[1], row_count if len(scales) else 0
+    word_count = panels.shape[1]
+    int16_row_count = row_count if len(scales) else 0
     for row in range(int16_row_count):
         row_scales[row] = quantize_row(left[row, : 2 * word_count], word_count, factors[row])
     multiply_panels(factors, row_count, panels, product)
@@ -141,7 +144,7 @@ def _multiply_weights(
 
 @jit_inline
 def _prefetch_step(array: Array, b: int, t: int, direction: int) -> None:
-    """A step accesses more memory streams than the hardware prefetcher can track."""
+    """Prefetch a step, which has more memory streams than the hardware prefetcher can track."""
     for j in range(0, array.shape[3], LANES):
         prefetch(array, (b, t, direction, j))
 
@@ -175,8 +178,11 @@ def _forward_group(
     memory: Array,
     bias: Array,
 ) -> None:
-    state, projected, row_scales = scratch[0], scratch[1], scratch[2, 0]
-    row_count, size = min(_GROUP_SIZE, len(gates) - first_row), outputs.shape[3]
+    state = scratch[0]
+    projected = scratch[1]
+    row_scales = scratch[2, 0]
+    row_count = min(_GROUP_SIZE, len(gates) - first_row)
+    size = outputs.shape[3]
     is_lstm = gates.shape[3] == 4 * size
     for step in range(_get_max_length(lengths, first_row, row_count)):
         _multiply_weights(hidden, factors, row_count, weights, projected, row_scales)
@@ -190,7 +196,10 @@ def _forward_group(
             _prefetch_step(outputs, b, t_next, direction)
             _prefetch_step(memory, b, t_next, direction)
             for j in range(0, size, LANES):
-                n, j1, j2, j3 = size - j, j + size, j + 2 * size, j + 3 * size
+                n = size - j
+                j1 = j + size
+                j2 = j + 2 * size
+                j3 = j + 3 * size
                 x0 = load(gates, (b, t, direction, j), n) + load(bias, (direction, j), n)
                 x1 = load(gates, (b, t, direction, j1), n) + load(bias, (direction, j1), n)
                 x2 = load(gates, (b, t, direction, j2), n) + load(bias, (direction, j2), n)
@@ -234,8 +243,11 @@ def _backward_group(
     d_outputs: Array,
     previous: Array,
 ) -> None:
-    state, d_hidden, row_scales = scratch[0], scratch[1], scratch[2, 0]
-    row_count, size = min(_GROUP_SIZE, len(gates) - first_row), outputs.shape[3]
+    state = scratch[0]
+    d_hidden = scratch[1]
+    row_scales = scratch[2, 0]
+    row_count = min(_GROUP_SIZE, len(gates) - first_row)
+    size = outputs.shape[3]
     is_lstm = gates.shape[3] == 4 * size
     for step in range(_get_max_length(lengths, first_row, row_count) - 1, -1, -1):
         for row in range(row_count):
@@ -250,7 +262,10 @@ def _backward_group(
             _prefetch_step(outputs, b, 2 * t_prev - t, direction)
             _prefetch_step(memory, b, 2 * t_prev - t, direction)
             for j in range(0, size, LANES):
-                n, j1, j2, j3 = size - j, j + size, j + 2 * size, j + 3 * size
+                n = size - j
+                j1 = j + size
+                j2 = j + 2 * size
+                j3 = j + 3 * size
                 n_prev = n if step else 0  # the first step began from zeros
                 gate0 = load(gates, (b, t, direction, j), n)
                 gate1 = load(gates, (b, t, direction, j1), n)
@@ -259,7 +274,8 @@ def _backward_group(
                 h_prev = load(outputs, (b, t_prev, direction, j), n_prev)
                 d_h = load(d_outputs, (b, t, direction, j), n) + load(d_hidden, (row, j), n)
                 if is_lstm:
-                    output_gate, tanh_c = load(gates, (b, t, direction, j3), n), _tanh(cell)
+                    output_gate = load(gates, (b, t, direction, j3), n)
+                    tanh_c = _tanh(cell)
                     d_c = load(state, (row, j), n) + d_h * output_gate * (1 - tanh_c * tanh_c)
                     d0 = d_c * candidate
                     d1 = d_c * load(memory, (b, t_prev, direction, j), n_prev)
@@ -271,10 +287,13 @@ def _backward_group(
                 else:
                     d_h = d_h + load(state, (row, j), n)
                     d2 = d_h * (1 - gate1) * (1 - candidate * candidate)
-                    d0, d1, d_projected2 = d2 * cell, d_h * (h_prev - candidate), d2 * gate0
+                    d0 = d2 * cell
+                    d1 = d_h * (h_prev - candidate)
+                    d_projected2 = d2 * gate0
                     store(state, (row, j), n, d_h * gate1)
                     store(memory, (b, t, direction, j), n, d_projected2)
-                d0, d1 = d0 * gate0 * (1 - gate0), d1 * gate1 * (1 - gate1)
+                d0 = d0 * gate0 * (1 - gate0)
+                d1 = d1 * gate1 * (1 - gate1)
                 store(previous, (b, t, direction, j), n, h_prev)
                 store(gates, (b, t, direction, j), n, d0)
                 store(gates, (b, t, direction, j1), n, d1)

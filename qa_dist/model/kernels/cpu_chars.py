@@ -20,7 +20,7 @@ _NO_POSITION = -1  # where the ReLU gives zero
 
 
 def convolve_and_pool(chars: Tensor, embeddings: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """(U, length) → (U, filters): each filter's maximum over a word, after a ReLU."""
+    """Map (U, length) to (U, filters): each filter's maximum over a word, after a ReLU."""
     table = embeddings @ weight.permute(2, 1, 0)  # (offset, character, filter)
     return _ConvolveAndPool.apply(chars, table.float().contiguous(), bias).to(table.dtype)
 
@@ -49,7 +49,8 @@ class _ConvolveAndPool(torch.autograd.Function):
 
 @_jit
 def _forward(chars: Array, table: Array, bias: Array, maxima: Array, positions: Array) -> None:
-    size, sums = len(table), np.empty_like(bias)
+    size = len(table)
+    sums = np.empty_like(bias)
     for word in range(len(chars)):
         for position in range(chars.shape[1] - size + 1):
             if chars[word, position + size // 2] == PADDING_CHAR:

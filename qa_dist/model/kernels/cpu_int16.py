@@ -32,11 +32,13 @@ _Arrays = tuple[Array, Array]  # words and their scales
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right + bias, for matrices whose inner dimension is not empty."""
-    (row_count, inner_size), column_count = left.shape, right.shape[1]
+    """Return left @ right + bias, for matrices whose inner dimension is not empty."""
+    (row_count, inner_size) = left.shape
+    column_count = right.shape[1]
     chunk_count = -(-inner_size // _MAX_CHUNK_SIZE)
     chunk_size = -(-inner_size // chunk_count)
-    rows, columns = pack_columns(left.T, chunk_size), pack_columns(right, chunk_size)
+    rows = pack_columns(left.T, chunk_size)
+    columns = pack_columns(right, chunk_size)
     bias = left.new_zeros(column_count) if bias is None else bias.contiguous()
     product = left.new_empty(row_count, column_count)
     _multiply(*map(to_numpy, (*rows, *columns, bias[None], product)))
@@ -44,15 +46,18 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def pack_columns(matrix: Tensor, chunk_size: int) -> tuple[Tensor, Tensor]:
-    """Panels (chunk, column / LANES, word, LANES), and their scales (chunk, column)."""
-    chunk_count, panel_count = -(-len(matrix) // chunk_size), -(-matrix.shape[1] // LANES)
+    """Return panels (chunk, column / LANES, word, LANES), and their scales (chunk, column)."""
+    chunk_count = -(-len(matrix) // chunk_size)
+    panel_count = -(-matrix.shape[1] // LANES)
     word_count = round_up(-(-chunk_size // 2), WORD_MULTIPLE)
     panels = matrix.new_empty(chunk_count, panel_count, word_count, LANES, dtype=torch.int32)
     scales = matrix.new_empty(chunk_count, panel_count * LANES)
     if matrix.stride(0) == 1:
-        kernel, matrix = _quantize_rows, matrix.T
+        kernel = _quantize_rows
+        matrix = matrix.T
     else:
-        kernel, matrix = _quantize_columns, matrix if matrix.stride(1) == 1 else matrix.contiguous()
+        kernel = _quantize_columns
+        matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     sync_thread_count()
     kernel(to_numpy(matrix), chunk_size, panels.numpy(), scales.numpy())
     return panels, scales
@@ -74,11 +79,13 @@ _MULTIPLY_SIGNATURE = (
 def _quantize_rows(matrix: Array, chunk_size: int, panels: Array, scales: Array) -> None:
     word_count = panels.shape[2]
     for task in numba.prange(len(matrix)):
-        row, words = np.intp(task), np.empty(word_count + LANES, np.int32)
+        row = np.intp(task)
+        words = np.empty(word_count + LANES, np.int32)
         for chunk in range(len(panels)):
             values = matrix[row, chunk * chunk_size : (chunk + 1) * chunk_size]
             scales[chunk, row] = quantize_row(values, word_count, words)
-            panel, lane = panels[chunk, row // LANES], np.uintp(row % LANES)
+            panel = panels[chunk, row // LANES]
+            lane = np.uintp(row % LANES)
             for k in range(np.uintp(word_count)):
                 panel[k, lane] = words[k]
 
@@ -98,8 +105,9 @@ def _quantize_columns(matrix: Array, chunk_size: int, panels: Array, scales: Arr
 def _add_product(
     rows: _Arrays, columns: _Arrays, addend: Array, target: Array, sums: Array
 ) -> None:
-    """For one chunk and one group of rows. An `addend` of one row is broadcast."""
-    (words, row_scales), (panels, column_scales) = rows, columns
+    """Add the product of one chunk and one group of rows. An `addend` of one row is broadcast."""
+    (words, row_scales) = rows
+    (panels, column_scales) = columns
     multiply_panels(words, len(target), panels, sums)
     for row in range(len(target)):
         addend_row = min(row, len(addend) - 1)
@@ -115,7 +123,8 @@ def _multiply(
 ) -> None:
     row_block_count = -(-groups.shape[1] // _BLOCK_GROUPS)
     column_block_count = -(-panels.shape[1] // _BLOCK_PANELS)
-    counter, task_count = np.zeros(1, np.intp), row_block_count * column_block_count
+    counter = np.zeros(1, np.intp)
+    task_count = row_block_count * column_block_count
     for _ in numba.prange(task_count):
         sums = np.empty((LANES, _BLOCK_PANELS * LANES), np.float32)
         task = claim_task(counter)

@@ -66,7 +66,7 @@ def claim_task(_: Any, counter: Any) -> Any:
 
 @jit_inline
 def multiply_panels(left: Array, row_count: int, panels: Array, product: Array) -> None:
-    """product = left @ panels, in tiles of four rows that stay in registers."""
+    """Set product = left @ panels, in tiles of four rows that stay in registers."""
     for panel in range(len(panels)):
         for row in range(0, row_count, 4):
             a = b = c = d = splat(0)
@@ -84,7 +84,7 @@ def multiply_panels(left: Array, row_count: int, panels: Array, product: Array) 
 
 @jit_inline
 def quantize_row(values: Array, word_count: int, words: Array) -> np.float32:
-    """Word k gets elements k and k + `word_count`. Returns the scale that restores the values."""
+    """Pack elements k and k + `word_count` into word k, and return the scale that restores them."""
     squares = splat(0)
     for k in range(0, len(values), LANES):
         x = load(values, (k,), len(values) - k)
@@ -100,8 +100,9 @@ def quantize_row(values: Array, word_count: int, words: Array) -> np.float32:
 
 @jit_inline
 def quantize_columns(values: Array, panels: Array, scales: Array) -> None:
-    """As `quantize_row`, for each column of `values`."""
-    (row_count, column_count), word_count = values.shape, panels.shape[1]
+    """Apply `quantize_row` to each column of `values`."""
+    (row_count, column_count) = values.shape
+    word_count = panels.shape[1]
     scales[:] = _MIN_SQUARED_NORM
     for k in range(row_count):
         for j in range(0, column_count, LANES):
@@ -111,7 +112,8 @@ def quantize_columns(values: Array, panels: Array, scales: Array) -> None:
         j = panel * LANES
         scale = sqrt(load(scales, (j,), LANES)) / _INT16_NORM
         store(scales, (j,), LANES, scale)
-        factor, count = 1 / scale, column_count - j
+        factor = 1 / scale
+        count = column_count - j
         for k in range(word_count):
             low = load(values, (k, j), count if k < row_count else 0)
             high = load(values, (k + word_count, j), count if k + word_count < row_count else 0)
@@ -120,5 +122,5 @@ def quantize_columns(values: Array, panels: Array, scales: Array) -> None:
 
 @jit_inline
 def dequantize(sums: Array, row_scale: float, column_scales: Array, j: int) -> Vector:
-    """From column `j` on, a row that `multiply_panels` computed from int16 operands."""
+    """Rescale, from column `j` on, a row that `multiply_panels` computed from int16 operands."""
     return to_floats(load(sums, (j,), LANES)) * row_scale * load(column_scales, (j,), LANES)

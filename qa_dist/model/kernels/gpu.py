@@ -46,7 +46,7 @@ def get_tiling(hidden_size: int) -> Tiling:
 
 
 def get_constants(gate_count: int, hidden_size: int) -> dict[str, int]:
-    """The compile-time arguments of both kernels."""
+    """Return the compile-time arguments of both kernels."""
     units, rows, weight_registers = get_tiling(hidden_size)
     slice_count = triton.cdiv(hidden_size, units)
     return {
@@ -91,9 +91,12 @@ KERNEL = RecurrenceKernel(forward, backward)
 
 def _launch_kernel(kernel: Any, gates: Tensor, recurrent: Tensor, *tensors: Tensor) -> None:
     batch_size, step_count, _, gate_width = gates.shape
-    hidden_size, is_backward = recurrent.shape[-1], kernel is backward_kernel
+    hidden_size = recurrent.shape[-1]
+    is_backward = kernel is backward_kernel
     constants = get_constants(gate_width // hidden_size, hidden_size)
-    units, rows, slice_count = constants["UNITS"], constants["ROWS"], constants["SLICES"]
+    units = constants["UNITS"]
+    rows = constants["ROWS"]
+    slice_count = constants["SLICES"]
     group_count = 2 * triton.cdiv(batch_size, rows)
 
     padding = slice_count * units - hidden_size
@@ -121,9 +124,10 @@ def get_coordinates(
     ROWS: gl.constexpr,
     SLICES: gl.constexpr,
 ) -> gl.tuple:
-    """This program's part of the work. `origin` indexes (batch, time, direction) at time 0."""
+    """Return this program's part of the work. `origin` indexes (batch, time, direction)."""
     layout: gl.constexpr = get_tile_layout(UNITS, ROWS)
-    group, own_slice = gl.program_id(0) // SLICES, gl.program_id(0) % SLICES
+    group = gl.program_id(0) // SLICES
+    own_slice = gl.program_id(0) % SLICES
     direction = group % 2
     units = own_slice * UNITS + gl.arange(0, UNITS, gl.SliceLayout(1, layout))[:, None]
     rows = group // 2 * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, layout))[None, :]
@@ -135,7 +139,7 @@ def get_coordinates(
 
 @gluon.jit
 def get_time(step: gl.tensor, length: gl.tensor, direction: gl.tensor) -> gl.tensor:
-    """Direction 1 reverses each sequence within its length."""
+    """Return a step's time index. Direction 1 reverses each sequence within its length."""
     return gl.where((step < length) & (direction + 0 * length == 1), length - 1 - step, step)
 
 
@@ -234,7 +238,7 @@ def load_saved_step(
     SIZE: gl.constexpr,
     GATES: gl.constexpr,
 ) -> gl.tuple:
-    """What the backward pass reads for one step. All values are zero outside the sequence."""
+    """Load what the backward pass reads for one step, as zeros outside the sequence."""
     gates, outputs, memory, d_outputs = pointers
     offset = get_time(step, length, direction) * 2 * SIZE
     preceding = offset + (2 * direction - 1) * 2 * SIZE
@@ -287,18 +291,22 @@ def backward_kernel(
         gl.store(memory + step * 2 * SIZE, zeros, in_bounds)
         gl.store(previous + step * 2 * SIZE, zeros, in_bounds)
 
-    d_h, d_cell = zeros, zeros
+    d_h = zeros
+    d_cell = zeros
     pointers = gates, outputs, memory, d_outputs
     saved = load_saved_step(pointers, max_length - 1, length, direction, in_bounds, SIZE, GATES)
     for completed in range(max_length):
         step = max_length - 1 - completed
         prefetched = load_saved_step(pointers, step - 1, length, direction, in_bounds, SIZE, GATES)
-        gate0, gate1 = saved[0].to(gl.float32), saved[1].to(gl.float32)
-        candidate, cell = saved[2].to(gl.float32), saved[GATES].to(gl.float32)
+        gate0 = saved[0].to(gl.float32)
+        gate1 = saved[1].to(gl.float32)
+        candidate = saved[2].to(gl.float32)
+        cell = saved[GATES].to(gl.float32)
         d_h += saved[GATES + 1]
         h_previous = saved[GATES + 2]
         if GATES == 4:
-            output_gate, cell_tanh = saved[3].to(gl.float32), tanh(cell)
+            output_gate = saved[3].to(gl.float32)
+            cell_tanh = tanh(cell)
             d_cell += d_h * output_gate * (1 - cell_tanh * cell_tanh)
             d_gates: gl.tuple = (
                 d_cell * candidate * gate0 * (1 - gate0),
@@ -307,7 +315,8 @@ def backward_kernel(
                 d_h * cell_tanh * output_gate * (1 - output_gate),
             )
             d_recurrent = d_gates
-            d_h, d_cell = zeros, d_cell * gate1
+            d_h = zeros
+            d_cell = d_cell * gate1
         else:
             d_candidate = d_h * (1 - gate1) * (1 - candidate * candidate)
             d_gates = (

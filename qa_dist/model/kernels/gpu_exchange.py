@@ -19,7 +19,7 @@ _MAX_POLL_COUNT = gl.constexpr(1 << 26)  # tens of seconds
 def _get_slot(
     mailbox: gl.tensor, channel: gl.tensor, step: gl.tensor, tile: gl.tensor, SENDERS: gl.constexpr
 ) -> gl.tuple:
-    """The first sender's addresses, and the step's phase."""
+    """Return the first sender's addresses, and the step's phase."""
     units = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
     rows = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
     slot = channel * _SLOT_COUNT + step % _SLOT_COUNT
@@ -45,10 +45,11 @@ def send_tile(
 def receive_tiles(
     mailbox: gl.tensor, channel: gl.tensor, step: gl.tensor, like: gl.tensor, SENDERS: gl.constexpr
 ) -> gl.tuple:
-    """Each sender's tile for `step`, with the shape and layout of `like`."""
+    """Wait for each sender's tile for `step`, with the shape and layout of `like`."""
     pointer, phase = _get_slot(mailbox, channel, step, like, SENDERS)
     tiles = (like,) * SENDERS
-    is_pending, poll_count = True, 0
+    is_pending = True
+    poll_count = 0
     while is_pending:
         gl.device_assert(poll_count < _MAX_POLL_COUNT, "a slice of the recurrence timed out")
         received: gl.tuple = ()

@@ -19,7 +19,7 @@ def get_mma_layout(units: int) -> Any:
 
 @gluon.constexpr_function
 def get_tile_layout(units: int, rows: int) -> Any:
-    """The MMA accumulator's layout, with a thread's two units made adjacent for 32-bit accesses."""
+    """Return the MMA accumulator's layout, with a thread's units adjacent for 32-bit accesses."""
     registers = [[1, 0], [0, 1], *([0, 8 << bit] for bit in range((rows // 8).bit_length() - 1))]
     lanes = [[0, 2], [0, 4], [2, 0], [4, 0], [8, 0]]
     warps = [[16 << bit, 0] for bit in range((units // 16).bit_length() - 1)]
@@ -27,7 +27,7 @@ def get_tile_layout(units: int, rows: int) -> Any:
 
 
 def pack_blocks(weights: Tensor, units: int, dtype: torch.dtype, transpose: bool) -> Tensor:
-    """(2, gate, output, input) as blocks: (2, output slice, input slice, gate, units²).
+    """Repack (2, gate, output, input) as (2, output slice, input slice, gate, units²).
 
     A block is stored in the order of the MMA instruction's registers, so that a thread gets an
     operand with one 16-byte load. Its rows are interleaved, which `_to_tile` undoes.
@@ -62,7 +62,7 @@ def load_resident_blocks(blocks: gl.tensor, UNITS: gl.constexpr, COUNT: gl.const
 def allocate_operands(
     dtype: gl.constexpr, UNITS: gl.constexpr, ROWS: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tuple:
-    """Shared memory through which `multiply_blocks` passes its tiles between warps."""
+    """Allocate the shared memory through which `multiply_blocks` passes tiles between warps."""
     layout: gl.constexpr = gl.SwizzledSharedLayout(8, 1, min(8, UNITS // 8), [0, 1])
     operands: gl.tuple = ()
     for _ in gl.static_range(COUNT):
@@ -72,7 +72,7 @@ def allocate_operands(
 
 @gluon.jit
 def _to_tile(product: gl.tensor, UNITS: gl.constexpr, ROWS: gl.constexpr) -> gl.tensor:
-    """Renames registers: no data moves."""
+    """Rename registers, without moving any data."""
     tile = product.reshape(UNITS // 16, 2, 8, ROWS).permute(0, 2, 1, 3).reshape(UNITS, ROWS)
     return gl.convert_layout(tile, get_tile_layout(UNITS, ROWS), assert_trivial=True)
 
@@ -117,7 +117,7 @@ def _get_block(
 
 @gluon.jit
 def tanh(x: gl.tensor) -> gl.tensor:
-    """The hardware's approximation, whose relative error of 2⁻¹¹ is that of rounding to fp16."""
+    """Use the hardware's approximation, whose relative error of 2⁻¹¹ is that of fp16."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 

@@ -17,10 +17,13 @@ from numba.extending import intrinsic, models, overload, register_model
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 64 if "+avx512f" in _FEATURES else 16
 HAS_BF16_DOT_PRODUCT = "+avx512bf16" in _FEATURES
-_CACHE_LINE, _REGISTER_LANES = 64, 16
+_CACHE_LINE = 64
+_REGISTER_LANES = 16
 
-_INT, _POINTER = ir.IntType(32), ir.IntType(8).as_pointer()
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
+_INT = ir.IntType(32)
+_POINTER = ir.IntType(8).as_pointer()
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(_INT, LANES)
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
@@ -69,7 +72,7 @@ def _call_intrinsic(builder: Any, name: str, return_type: Any, *arguments: Any) 
 
 
 def _get_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """The address of `array[index]`, given as an intrinsic's first two arguments."""
+    """Return the address of `array[index]`, given as an intrinsic's first two arguments."""
     array_type, index_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, arguments[0])
     index = [
@@ -117,10 +120,12 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value, name = _as_vector(context, builder, arguments[3], vector), "f32"
+        value = _as_vector(context, builder, arguments[3], vector)
+        name = "f32"
         if array.dtype == types.uint16:
             rounded = builder.add(builder.bitcast(value, _INTS), _INTS(0x8000))
-            value, name = builder.trunc(builder.lshr(rounded, _INTS(16)), _SHORTS), "i16"
+            value = builder.trunc(builder.lshr(rounded, _INTS(16)), _SHORTS)
+            name = "i16"
         address = _get_address(context, builder, signature, arguments)
         is_full = builder.icmp_signed(">=", arguments[2], arguments[2].type(LANES))
         with builder.if_else(is_full, likely=True) as (full, partial):
@@ -152,10 +157,12 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def multiply_add(_: Any, sums: Any, factor: Any, vector: Any) -> Any:
-    """sums + factor · vector. If `factor` is a pair, so are the lanes. Sums of int16 are int32."""
+    """Return sums + factor · vector. A pair as `factor` pairs the lanes; int16 sums to int32."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, factors, vector = arguments[0], _broadcast(builder, arguments[1]), arguments[2]
+        sums = arguments[0]
+        factors = _broadcast(builder, arguments[1])
+        vector = arguments[2]
         if factor == types.float32:
             return _call_intrinsic(
                 builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, factors, vector, sums
@@ -181,7 +188,7 @@ def _add_bfloat16_products(builder: Any, sums: Any, left: Any, right: Any) -> An
 
 
 def _add_int16_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
-    """LLVM recognises this pattern as x86's `pmaddwd`."""
+    """Emit the pattern that LLVM recognizes as x86's `pmaddwd`."""
     shorts, ints = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
     products = builder.mul(*(builder.sext(builder.bitcast(x, shorts), ints) for x in (left, right)))
     even, odd = (
@@ -195,7 +202,8 @@ def _add_int16_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
 @intrinsic
 def sum_lanes(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        name, zero = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(0)
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        zero = ir.FloatType()(0)
         total = _call_intrinsic(builder, name, zero.type, zero, *arguments)
         total.fastmath.add("reassoc")
         return total
@@ -205,7 +213,7 @@ def sum_lanes(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def uniform(_: Any, seed: Any, position: Any) -> Any:
-    """Random numbers in [0, 1) from `position` on: a Weyl sequence through MurmurHash3's mixer."""
+    """Draw numbers in [0, 1) from `position` on: a Weyl sequence through MurmurHash3's mixer."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         key, first = (_broadcast(builder, builder.trunc(value, _INT)) for value in arguments)

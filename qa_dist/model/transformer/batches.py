@@ -47,7 +47,8 @@ class SubwordFeaturizer:
         input_format: InputFormat,
         device: torch.device,
     ) -> None:
-        self.windows, self.device = windows, device
+        self.windows = windows
+        self.device = device
         self._template = tokeniser.get_pair_template()
         self._padding_id = tokeniser.encoder_config.get("pad_token_id") or 0
         self._max_tokens = input_format.max_tokens
@@ -59,14 +60,16 @@ class SubwordFeaturizer:
     def compute_indices(
         self, examples: Indices, for_inference: bool = False, few_shapes: bool = False
     ) -> Arrays:
-        corpus, (questions, passages) = self.windows.corpus, self._get_bounds(examples)
+        corpus = self.windows.corpus
+        (questions, passages) = self._get_bounds(examples)
         lengths = self._get_lengths(examples)
         width = round_up(lengths.max(), _LENGTH_MULTIPLES[self.device.type])
         if few_shapes:
             width = round_geometrically(width, sizes_per_doubling=8, minimum=64)
         positions = np.arange(min(width, self._max_tokens))
         tokens = np.full((len(examples), len(positions)), self._padding_id)
-        type_ids, starts = np.zeros_like(tokens), np.zeros(len(examples), np.int64)
+        type_ids = np.zeros_like(tokens)
+        starts = np.zeros(len(examples), np.int64)
         texts = iter([(corpus.questions.values, questions), (corpus.passages.values, passages)])
         for special_id, type_id in self._template:
             offsets = positions - starts[:, None]
@@ -99,7 +102,7 @@ class SubwordFeaturizer:
         return [examples[batch] for batch in plan]
 
     def _get_bounds(self, examples: Indices) -> tuple[TokenBounds, TokenBounds]:
-        """Of the questions, which are cut to fit beside their windows, and of the windows."""
+        """Return the bounds of the questions, cut to fit beside their windows, and of the windows."""
         questions = self.windows.get_question_bounds(examples)
         passages = self.windows.get_passage_bounds(examples)
         room = self._max_tokens - self._special_count - passages.lengths

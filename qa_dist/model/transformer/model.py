@@ -53,6 +53,6 @@ class TransformerModel(SpanModel):
         self._write_files(model_directory, weights, precision)
 
     def export(self, network: TransformerNetwork, target: Path) -> None:
-        """For AutoModelForQuestionAnswering and AutoTokenizer."""
+        """Write the files that AutoModelForQuestionAnswering and AutoTokenizer read."""
         shutil.copytree(self.directory, target, ignore=shutil.ignore_patterns(*RECORD_PATTERNS))
         network.model.save_pretrained(target)
