@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from qa_dist.config.schema import ModelConfig
-from qa_dist.model.attention import ATTENTIONS
+from qa_dist.config.plugins import load_part
+from qa_dist.config.schema import BUILTIN_PARTS, ModelConfig
 from qa_dist.model.layers import Text
 
 
@@ -78,13 +78,15 @@ REFERENCES = {
 
 
 @pytest.mark.parametrize("question_to_context", ["max", "softmax"])
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", BUILTIN_PARTS["attention"])
 @torch.no_grad()
 def test_attention_equals_its_equations(name, question_to_context):
     torch.manual_seed(0)
     compute_reference, width_factor = REFERENCES[name]
     module = (
-        ATTENTIONS[name](ModelConfig(hidden_size=3, question_to_context=question_to_context))
+        load_part("attention", ModelConfig(attention=name))(
+            ModelConfig(hidden_size=3, question_to_context=question_to_context)
+        )
         .double()
         .eval()
     )

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from torch import nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from qa_dist.errors import InputError
 from qa_dist.model import precision
-from qa_dist.model.int16 import MIN_INT16_WIDTH, enable_int16
+from qa_dist.model.int16 import MIN_INT16_WIDTH, Linear
 from qa_dist.model.kernels.cpu_int16 import matmul
 from qa_dist.model.recurrence import BiRNN
 from qa_dist.model.span_model import compute_span_losses
@@ -91,7 +90,7 @@ def test_the_recurrence_is_rounded_and_stays_close(cell, size):
     x, d_outputs = torch.randn(19, 40, 5, requires_grad=True), torch.randn(19, 40, 2 * size)
 
     def run_layer(name):
-        with precision.autocast(CPU, name):
+        with precision.use_precision(layer, CPU, name):
             outputs = layer(x, lengths)
         return outputs, *torch.autograd.grad(outputs, [x, *layer.parameters()], d_outputs)
 
@@ -106,7 +105,7 @@ def test_a_whole_networks_gradient_stays_close():
     batch = featurizer(EXAMPLES)
 
     def compute_gradient(name):
-        with precision.autocast(CPU, name):
+        with precision.use_precision(network, CPU, name):
             loss = compute_span_losses(network(batch), batch.targets).sum()
         return concatenate(torch.autograd.grad(loss, network.parameters()))
 
@@ -129,13 +128,13 @@ USES = {
     "plain": (lambda layer, x: layer(x), True),
     "in place": (lambda layer, x: layer(x).mul_(2), True),
     "one vector": (lambda layer, x: layer(x[0, 0]), True),
-    "no bias": (lambda layer, x: linear(x, layer.weight), True),
+    "no bias": (lambda layer, x: layer.apply_linear(x, layer.weight), True),
     "second derivative": (compute_gradient_penalty, True),
-    "narrow": (lambda layer, x: linear(x, layer.weight[:2]), False),
-    "float64": (lambda layer, x: linear(x.double(), layer.weight.double()), False),
+    "narrow": (lambda layer, x: layer.apply_linear(x, layer.weight[:2]), False),
+    "float64": (lambda layer, x: layer.apply_linear(x.double(), layer.weight.double()), False),
     "empty": (lambda layer, x: torch.cat([layer(x[:0]), x]), False),
-    "checkpoint": (lambda layer, x: checkpoint(layer, x, use_reentrant=False), False),
-    "vmap": (lambda layer, x: torch.vmap(layer)(x), False),
+    "checkpoint": (lambda layer, x: checkpoint(layer, x, use_reentrant=False), True),
+    "functional": (lambda layer, x: linear(x, layer.weight), False),
     "autocast": (call_under_autocast, False),
 }
 
@@ -143,10 +142,10 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_linear_layers_work_wherever_pytorchs_do(name):
     use, is_rounded = USES[name]
-    layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(2, 9, WIDTH, requires_grad=True)
+    layer, x = Linear(WIDTH, WIDTH), torch.randn(2, 9, WIDTH, requires_grad=True)
 
     def compute_results(precision_name):
-        with precision.autocast(CPU, precision_name):
+        with precision.use_precision(layer, CPU, precision_name):
             outputs = use(layer, x)
         inputs = [x, *layer.parameters()]
         gradients = torch.autograd.grad(outputs.square().sum(), inputs, materialize_grads=True)
@@ -157,8 +156,12 @@ def test_linear_layers_work_wherever_pytorchs_do(name):
 
 
 def test_a_wrong_shape_gets_pytorchs_error():
-    with enable_int16(), pytest.raises(RuntimeError, match="cannot be multiplied"):
-        nn.Linear(WIDTH, WIDTH)(torch.randn(3, WIDTH + 1))
+    layer = Linear(WIDTH, WIDTH)
+    with (
+        precision.use_precision(layer, CPU, "int16"),
+        pytest.raises(RuntimeError, match="cannot be multiplied"),
+    ):
+        layer(torch.randn(3, WIDTH + 1))
 
 
 @pytest.mark.parametrize(

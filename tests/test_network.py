@@ -9,15 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qa_dist.config.schema import DataConfig, ModelConfig
+from qa_dist.config.schema import BUILTIN_PARTS, DataConfig, ModelConfig
 from qa_dist.config.site import Site
-from qa_dist.data.cache import encode_vectors
+from qa_dist.data.cache import encode_vectors, open_vectors
 from qa_dist.data.corpus import encode_corpus
 from qa_dist.data.layouts import GoldAnswer, Question
 from qa_dist.data.sources import find_source
 from qa_dist.data.training_set import TrainingSet
 from qa_dist.data.vocabulary import build_vocabulary
-from qa_dist.model.attention import ATTENTIONS
 from qa_dist.model.decoding import decode_spans
 from qa_dist.model.embedding import CharCNN
 from qa_dist.model.precision import autocast
@@ -41,7 +40,7 @@ OPTIONAL_FEATURES |= {"tuned_words": 3, "char_widths": (2, 3, 5)}
 ARCHITECTURES = [
     {"attention": attention, "cell": cell, "modeling_layers": layers, "head": head}
     for attention, cell, layers, head in itertools.product(
-        ATTENTIONS, ["lstm", "gru"], [0, 1, 3], ["mlp", "bidaf"]
+        BUILTIN_PARTS["attention"], ["lstm", "gru"], [0, 1, 3], ["mlp", "bidaf"]
     )
 ] + [
     {"attention": attention, "modeling_layers": layers, **options}
@@ -61,7 +60,7 @@ parametrize_architectures = pytest.mark.parametrize(
 def build_model(questions=QUESTIONS, **options):
     torch.manual_seed(0)
     vectors_file = encode_vectors(find_source("synthetic-vectors", Site()))
-    vectors = vectors_file.open_vectors()
+    vectors = open_vectors(vectors_file)
     config = ModelConfig(**{"hidden_size": 6, "char_size": 4, "max_span": 15} | options)
     corpus = encode_corpus(questions)
     vocabulary = build_vocabulary(

@@ -124,7 +124,7 @@ def probe_mock_gpu(tiny_config_path, monkeypatch):
     [
         ([], "capture gru-32 lstm-8", "capture gru-32 lstm-8"),
         (["train.kernels=fused", "train.cuda_graphs=true"], "capture gru-32 lstm-8", ""),
-        (["train.kernels=widened"], "capture", "capture"),
+        (["train.kernels=stock"], "capture", "capture"),
         (["train.kernels=stock", "train.cuda_graphs=false"], "", ""),
         (["train.precision=fp32"], "capture", "capture"),
         (["train.backend=deepspeed"], "gru-32 lstm-8", "gru-32 lstm-8"),

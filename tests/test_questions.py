@@ -15,6 +15,7 @@ import pytest
 from qa_dist.config.site import Site
 from qa_dist.data.cache import encode_questions
 from qa_dist.data.shards import find_dataset
+from qa_dist.errors import InputError
 from tests.helpers import get_cli_error
 
 PASSAGE = "  Zoë's “oak-lined” 北京 street\u2028opened in 1901. 🎉"
@@ -297,3 +298,27 @@ def test_a_start_without_a_known_answer_column_is_not_a_hidden_answer(capsys, tm
     (tmp_path / "a.csv").write_text("context,question,span,answer_start\nOak,?,Oak,0")
     line = get_cli_error(capsys, "prepare", "--config", "demo", f"data.test={tmp_path / 'a.csv'}")
     assert "found the keys 'context', 'question', 'span', 'answer_start', and expected" in line
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_value_over_the_limit_is_refused(tmp_path, monkeypatch, indent):
+    text = json.dumps(FLAT, indent=indent)
+    (path := tmp_path / "questions.json.gz").write_bytes(gzip.compress(text.encode()))
+    monkeypatch.setattr("qa_dist.data.json_text.MAX_VALUE_LENGTH", len(text) - 1)
+    with pytest.raises(InputError, match="save the questions as JSON Lines"):
+        encode_questions(find_dataset(str(path), Site()))
+    monkeypatch.setattr("qa_dist.data.json_text.MAX_VALUE_LENGTH", len(text))
+    assert len(encode_questions(find_dataset(str(path), Site())).open_corpus()) == len(FLAT)
+
+
+def test_a_deeply_nested_cell_is_refused_with_its_line(tmp_path):
+    (path := tmp_path / "table.csv").write_text(f"context,question,answers\na,b,{'[' * 50_000}\n")
+    with pytest.raises(InputError, match="line 2: 'answers' is nested too deeply"):
+        encode_questions(find_dataset(str(path), Site()))
+
+
+def test_the_name_of_a_hub_data_set_gets_the_download_command():
+    with pytest.raises(InputError, match="hf download rajpurkar/squad --repo-type dataset"):
+        find_dataset("rajpurkar/squad", Site())
+    with pytest.raises(InputError, match=r"no such data file: 'missing/train\.json'$"):
+        find_dataset("missing/train.json", Site())

@@ -47,14 +47,9 @@ def run_cpu_kernel(layer, x, lengths):
     return layer.forward_fused(cpu.get_kernel(), x, lengths)
 
 
-def run_widened(layer, x, lengths):
-    layer.kernels = "widened"
-    return layer(x, lengths)
-
-
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("shape", [(1, 1, 2), (5, 9, 16), (19, 12, 100), (35, 6, 131)])
-@pytest.mark.parametrize("run_layer", [run_cpu_kernel, BiRNN.forward_native, run_widened])
+@pytest.mark.parametrize("run_layer", [run_cpu_kernel, BiRNN.forward_native])
 def test_outputs_and_gradients_equal_pytorchs(run_layer, cell, shape):
     assert_matches_reference(run_layer, cell, *shape)
 

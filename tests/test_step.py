@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qa_dist.model.precision import autocast
+from qa_dist.model.precision import use_precision
 from qa_dist.model.span_model import compute_span_losses
 from qa_dist.model.word_model import WordModel
 from qa_dist.training import optimizers
@@ -43,7 +43,7 @@ class ReferenceTrainer:
     def run(self, index):
         schedule = self.step.schedule
         batch = self.step.featurizer(schedule.get_batch(index))
-        with autocast(CPU, self.step.precision):
+        with use_precision(self.network, CPU, self.step.precision):
             loss = compute_span_losses(self.network(batch), batch.targets).mean()
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()

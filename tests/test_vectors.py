@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qa_dist.data import vector_text
-from qa_dist.data.cache import encode_vectors
+from qa_dist.data.cache import encode_vectors, open_vectors
 from qa_dist.data.sources import Source
 from qa_dist.data.vectors import MISSING
 from tests.helpers import get_cli_error
@@ -23,7 +23,7 @@ def write_and_encode_vectors(path, data, member=None):
 
 
 def test_words_with_spaces_map_to_their_vectors(tmp_path):
-    store = write_and_encode_vectors(tmp_path / "v.txt", REFERENCE_TEXT).open_vectors()
+    store = open_vectors(write_and_encode_vectors(tmp_path / "v.txt", REFERENCE_TEXT))
     row_indices = store.find([". . .", "route 66", "naïve\xa0x", "the", ".", "route"])
     assert store.table[row_indices[:4]].tolist() == [
         [1, 2, 3],
@@ -59,7 +59,7 @@ def test_named_zip_member_is_read(tmp_path):
         archive.writestr("50d.txt", "the 1\n")
         archive.writestr("100d.txt", REFERENCE_TEXT)
     assert (
-        write_and_encode_vectors(tmp_path / "glove.zip", None, "100d.txt").open_vectors().width == 3
+        open_vectors(write_and_encode_vectors(tmp_path / "glove.zip", None, "100d.txt")).width == 3
     )
 
 
@@ -69,7 +69,7 @@ def test_bulk_parser_equals_float_across_block_boundaries(tmp_path, monkeypatch)
     numbers = rng.normal(size=(500, 7)) * 10.0 ** rng.integers(-11, 4, (500, 7))
     fields = [[f"{x:.{2 + row % 9}g}" for x in line] for row, line in enumerate(numbers)]
     text = "".join(f"w{row} {' '.join(line)}\n" for row, line in enumerate(fields))
-    store = write_and_encode_vectors(tmp_path / "v.txt", text).open_vectors()
+    store = open_vectors(write_and_encode_vectors(tmp_path / "v.txt", text))
     expected = np.array([list(map(float, line)) for line in fields], np.float32)
     assert np.array_equal(store.table[store.find([f"w{row}" for row in range(500)])], expected)
 

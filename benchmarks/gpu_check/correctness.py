@@ -89,7 +89,6 @@ def get_cases(directory: Path) -> dict[str, Case]:
         "two ranks": Case(launcher=(*TORCHRUN, "-m", fixtures.__name__)),
         "cuDNN, fp16": Case(("train.kernels=stock",), is_fused=False),
         "cuDNN, bf16": Case(("train.kernels=stock", "train.precision=bf16"), is_fused=False),
-        "cuDNN, widened": Case(("train.kernels=widened",), is_fused=False),
         "a plug-in that cannot be captured": Case((plugin,), is_captured=False, equals="fp16"),
     }
     if find_spec("deepspeed"):  # which also starts NCCL

@@ -22,7 +22,9 @@ def run_command(options: Namespace) -> None:
     answers = {question.id: question.answers for question in reader}
     if not reader.has_answers:
         raise InputError(format_missing_answers(reader.dataset.location))
-    golds = {key: [gold.text for gold in golds] for key, golds in answers.items() if golds is not None}
+    golds = {
+        key: [gold.text for gold in golds] for key, golds in answers.items() if golds is not None
+    }
     predictions = read_predictions(find_source(str(options.predictions), site))
 
     if reader.repeated_count:

@@ -13,7 +13,7 @@ from qa_dist.storage import Record, get_cache_root, hash_file, hash_value, hold_
 _RESULT_SOURCES = ("data", "model", "runs", "scoring", "training")
 # Except these, which check, show, locate or supervise. So a new module counts until it is listed.
 _NEUTRAL_MODULES = {
-    "data": "sources synthetic validation",
+    "data": "code_versions encoder_checks sources synthetic validation",
     "model": "export reader summary",
     "runs": "format_1 identity lease mps_clients process records run_directory signals standalone",
     "scoring": "statistics verdicts",
@@ -60,8 +60,18 @@ def hash_training_code() -> str:
         for module in modules.split()
     }
     files = [file for name in _RESULT_SOURCES for file in list_source_files(PACKAGE / name)]
-    files = [file for file in files if file not in neutral_files]
-    # Parsing would slow `status`.
+    return _hash_package_files([file for file in files if file not in neutral_files])
+
+
+@cache
+def hash_modules(modules: tuple[str, ...]) -> str:
+    """Hash the logic of qa_dist's modules or packages, given as paths within it."""
+    files = [file for module in modules for file in list_source_files(PACKAGE / module)]
+    return _hash_package_files(files)
+
+
+def _hash_package_files(files: list[Path]) -> str:
+    """Hash the files' logic without its messages. It is stored, since parsing slows each launch."""
     cache_file = get_cache_root() / "code-hashes" / hash_value(list(map(hash_file, files)))
     if cached := _CachedHash.read_if_valid(cache_file):
         return cached.logic_hash

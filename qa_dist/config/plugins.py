@@ -5,15 +5,14 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
-from functools import cache
+from collections.abc import Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from qa_dist.config.code import list_source_files, parse_source
 from qa_dist.config.plugin_files import list_plugin_files
-from qa_dist.config.schema import PARTS, ModelConfig, Settings
+from qa_dist.config.schema import BUILTIN_PARTS, ModelConfig, Settings
 from qa_dist.config.settings import PACKAGE, get_default_preset, list_preset_files, read_preset
 from qa_dist.errors import InputError, format_suggestion
 
@@ -37,18 +36,18 @@ def load_settings(name: str | None, overrides: Settings) -> Settings:
 
 def list_plugins(config: ModelConfig) -> dict[str, str]:
     """Return the names of the parts that are plug-ins, by part."""
-    names = {part: getattr(config, part) for part in PARTS}
+    names = {part: getattr(config, part) for part in BUILTIN_PARTS}
     return {part: name for part, name in names.items() if _PLUGIN_NAME.fullmatch(name)}
 
 
 def check_parts(config: ModelConfig) -> None:
     """Raise InputError for a part that does not exist. Nothing is imported."""
     plugins = list_plugins(config)
-    for part in PARTS:
+    for part in BUILTIN_PARTS:
         name = getattr(config, part)
         if part in plugins:
             _check_class_exists(part, name)
-        elif name not in (builtin_names := _list_builtin_names(part)):
+        elif name not in (builtin_names := BUILTIN_PARTS[part]):
             raise InputError(
                 f"model.{part}={name!r}: should be one of {', '.join(builtin_names)} or "
                 f"module:Class{format_suggestion(name, builtin_names)}"
@@ -99,10 +98,10 @@ def list_user_files(configs: Collection[ModelConfig]) -> dict[Path, Path]:
     }
 
 
-def load_part(part: str, config: ModelConfig, builtins: Mapping[str, Any]) -> Any:
+def load_part(part: str, config: ModelConfig) -> Any:
     """Import and return the class that `model.PART` names."""
-    if (name := getattr(config, part)) in builtins:
-        return builtins[name]
+    if (name := getattr(config, part)) in BUILTIN_PARTS[part]:
+        return getattr(importlib.import_module(f"qa_dist.model.{part}"), BUILTIN_PARTS[part][name])
     check_parts(config)
     for source in find_plugin_sources([config]):
         if str(source.parent) not in sys.path:
@@ -168,14 +167,3 @@ def _check_class_exists(part: str, name: str) -> None:
             f"model.{part}={name!r}: {file} has no class {class_name!r}"
             f"{format_suggestion(class_name, classes)}"
         )
-
-
-@cache
-def _list_builtin_names(part: str) -> list[str]:
-    """The keys of the part's registry. Parsed, not imported, as launchers never load torch."""
-    [registry] = (
-        node.value
-        for node in parse_source(PACKAGE / "model" / f"{part}.py").body
-        if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Dict)
-    )
-    return [ast.literal_eval(key) for key in registry.keys if key]

@@ -14,11 +14,15 @@ from pydantic import (
     PositiveInt,
 )
 
+from qa_dist.config.families import ENCODER_FAMILY, WORD_FAMILY, Family
+
 Settings = dict[str, Any]  # flat, under dotted keys: {"model.cell": "gru"}
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 SingleLine = Annotated[str, Field(pattern=r"^[^\r\n]*$")]  # a newline would end an #SBATCH line
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+# Formats 1 and 2 may store `widened`, which computed what `stock` does.
+StoredKernels = BeforeValidator(lambda value: "stock" if value == "widened" else value)
 # A name, a path, a glob or a directory; or a list of these.
 QuestionFiles = str | Annotated[tuple[str, ...], Field(min_length=1)]
 SetName = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
@@ -100,6 +104,10 @@ class ModelConfig(Section):
     word_shape: bool = False
     tuned_words: NonNegativeInt = 0
 
+    @property
+    def family(self) -> Family:
+        return ENCODER_FAMILY if self.pretrained else WORD_FAMILY
+
 
 class TrainConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 224
@@ -120,7 +128,7 @@ class TrainConfig(Section):
     backend: Literal["ddp", "deepspeed"] = "ddp"
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 2
     accumulation: PositiveInt = 1
-    kernels: Literal["auto", "stock", "widened", "fused"] = "auto"
+    kernels: Annotated[Literal["auto", "stock", "fused"], StoredKernels] = "auto"
     cuda_graphs: bool | Literal["auto"] = "auto"
     log_every: Annotated[int, Field(ge=1, le=50)] = 50
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], OneOrMore] = (
@@ -168,7 +176,22 @@ class ClusterConfig(Section):
         return self.runs_per_gpu not in ("auto", 1)
 
 
-PARTS = ("network", "embedding", "encoder", "attention", "modeling", "head")
+# The class of each name, as the module `qa_dist.model.PART` has it.
+BUILTIN_PARTS = {
+    "network": {"bidaf": "BiDAFNetwork"},
+    "embedding": {"words": "WordEmbedding"},
+    "encoder": {"rnn": "RecurrentEncoder"},
+    "attention": {
+        "dot": "Dot",
+        "quadratic": "Quadratic",
+        "semidefinite": "Semidefinite",
+        "bidaf": "BiDAF",
+        "coattention": "Coattention",
+        "dual": "Dual",
+    },
+    "modeling": {"rnn": "RecurrentModeling"},
+    "head": {"mlp": "MLPHead", "bidaf": "BiDAFHead"},
+}
 OPEN_SECTIONS = ("data.evals", "model.options")  # the user names their keys
 _FILE_KEYS = ("data.train", "data.dev", "data.test", "data.vectors", "model.pretrained")
 # Settings that format 1's files lack, with the values that describe its runs.

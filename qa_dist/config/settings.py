@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from qa_dist.config.families import ENCODER_FAMILY, WORD_FAMILY
 from qa_dist.config.schema import KEYS, OPEN_SECTIONS, Config, Settings, is_file_key
 from qa_dist.errors import InputError, find_close_match
 
@@ -176,9 +177,8 @@ def read_preset(name: str, base_directory: Path = Path()) -> Settings:
 
 
 def get_default_preset(settings: Settings) -> str:
-    """Return the preset for the model's family, since BiDAF's optimizer would ruin an encoder."""
     is_pretrained = settings.get("model.pretrained", "") not in _NULL_STRINGS
-    return "transformer" if is_pretrained else "bidaf-char"
+    return (ENCODER_FAMILY if is_pretrained else WORD_FAMILY).default_preset
 
 
 def parse_overrides(arguments: Iterable[str]) -> Settings:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from qa_dist.config.code import hash_modules
+from qa_dist.config.site import load_site
 from qa_dist.data import code_versions
-from qa_dist.data.code_versions import hash_modules
 from qa_dist.data.corpus import Corpus, TooLongError, encode_corpus
 from qa_dist.data.encoded_file import EncodedFile, Encoding, get_encoded_root
 from qa_dist.data.format_1 import encode_format_1_corpus
@@ -23,9 +24,10 @@ from qa_dist.data.shards import Dataset
 from qa_dist.data.sources import Source
 from qa_dist.data.subwords import SubwordTokeniser
 from qa_dist.data.tokens import TOKENISERS
-from qa_dist.data.vectors import write_store
+from qa_dist.data.vectors import VectorStore, write_store
 from qa_dist.errors import InputError
 from qa_dist.storage import (
+    get_cache_root,
     hash_value,
     hold_lock,
     publish_path,
@@ -69,6 +71,22 @@ def encode_vectors(source: Source) -> EncodedFile:
     return EncodedFile(
         name=source.name, file=str(source.path), member=source.member, **encoding.model_dump()
     )
+
+
+def open_vectors(file: EncodedFile, copies: Iterable[Path] = ()) -> VectorStore:
+    """Open the vectors. If the cache lacks them, encode a file with the same content again."""
+    if not file.directory.is_dir():
+        paths = [*copies, Path(file.file), load_site().files.get(file.name)]
+        sources = [
+            Source(file.name, path, file.member) for path in paths if path and path.is_file()
+        ]
+        if not any(encode_vectors(source).content == file.content for source in sources):
+            raise InputError(
+                f"the word vectors ({file.file}) are not in the cache {get_cache_root()}; set "
+                "QA_DIST_DATA, run `qa-dist prepare`, or `qa-dist export` the model where it "
+                "was trained"
+            )
+    return VectorStore(file.directory)
 
 
 def fetch_pretrained(name: str) -> tuple[EncodedFile, ProbeReport]:

@@ -98,7 +98,7 @@ class Corpus:
         return self.get_passage_text(example)[start:end]
 
     def get_character_spans(self, examples: Indices, first: Indices, last: Indices) -> Indices:
-        """Return (examples, 2): where tokens `first` to `last` start and end, or (0, 0) for none."""
+        """Return the character spans (examples, 2) of tokens `first` to `last`, or (0, 0)."""
         spans = np.zeros((len(examples), 2), np.int64)
         is_span = (first >= 0) & (self.get_passage_lengths(examples) > 0)
         row_starts = self.offsets.bounds[self.passage_of[examples]]
@@ -108,7 +108,7 @@ class Corpus:
 
     def hash_content(self) -> str:
         hasher = xxhash.xxh3_64()
-        for name in sorted(self.arrays.keys() - {"repaired"}):
+        for name in sorted(self.arrays):
             hasher.update(self.arrays[name].data)
         return hasher.hexdigest()
 
@@ -186,8 +186,6 @@ def encode_corpus(
             "answers": np.asarray(answers).reshape(-1, 2),
             "word_counts": np.bincount(arrays["passages"], minlength=len(word_index)),
             "passage_hashes": hash_items(passages),
-            # Readers of format 1 may share the cache, and need this array.
-            "repaired": np.array([counts["repaired"]]),
         },
         counts,
     )

@@ -92,6 +92,8 @@ def _parse_cell(column: str, cell: str) -> Any:
         return cell
     try:
         return json.loads(cell)
+    except RecursionError:
+        raise ValueError(f"{column!r} is nested too deeply: {cell[:60]!r}") from None
     except ValueError:
         pass
     try:

@@ -1,9 +1,8 @@
-"""A reference to an encoded file in the cache. Its methods import lazily, to keep `status` fast."""
+"""A reference to an encoded file in the cache. It imports NumPy lazily, to keep `status` fast."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ from qa_dist.storage import Record, get_cache_root, hash_value
 
 if TYPE_CHECKING:
     from qa_dist.data.corpus import Corpus
-    from qa_dist.data.vectors import VectorStore
 
 
 class Encoding(Record):
@@ -63,26 +61,6 @@ class EncodedFile(Encoding):
                 "cache that the sweep used, or repeat the sweep command"
             )
         return Corpus.open(self.directory)
-
-    def open_vectors(self, copies: Iterable[Path] = ()) -> VectorStore:
-        """If the cache lacks them, they are encoded again from a file with the same content."""
-        from qa_dist.config.site import load_site
-        from qa_dist.data.cache import encode_vectors
-        from qa_dist.data.sources import Source
-        from qa_dist.data.vectors import VectorStore
-
-        if not self.directory.is_dir():
-            paths = [*copies, Path(self.file), load_site().files.get(self.name)]
-            sources = [
-                Source(self.name, path, self.member) for path in paths if path and path.is_file()
-            ]
-            if not any(encode_vectors(source).content == self.content for source in sources):
-                raise InputError(
-                    f"the word vectors ({self.file}) are not in the cache {get_cache_root()}; set "
-                    "QA_DIST_DATA, run `qa-dist prepare`, or `qa-dist export` the model where it "
-                    "was trained"
-                )
-        return VectorStore(self.directory)
 
 
 PreparedData = dict[str, EncodedFile]  # by role: train, dev, test, evals.NAME, vectors, pretrained

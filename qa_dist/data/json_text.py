@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any
 
 from qa_dist.data.sources import Source
 from qa_dist.errors import InputError
+
+MAX_VALUE_LENGTH = 10**9  # in characters; parsing needs several times as much memory
 
 
 def read_json_values(source: Source) -> Iterator[Any]:
@@ -14,13 +17,14 @@ def read_json_values(source: Source) -> Iterator[Any]:
     The extension does not identify the format: `datasets` saves JSON Lines as .json.
     """
     with source.open_text() as text:
-        lines = ((line_index, line) for line_index, line in enumerate(text) if not line.isspace())
+        numbered_lines = enumerate(iter(partial(text.readline, MAX_VALUE_LENGTH + 1), ""))
+        lines = ((line_index, line) for line_index, line in numbered_lines if not line.isspace())
         try:
             for index, (line_index, line) in enumerate(lines):  # noqa: B007 (used in errors)
                 if index == 0:
-                    yield _parse_first_value(line, text)
+                    yield _parse_first_value(source, line, text)
                 else:
-                    yield json.loads(line.rstrip())
+                    yield _parse_value(source, line.removesuffix("\n"))
         except RecursionError:
             raise InputError(
                 f"{source.path}: the JSON is nested too deeply to be questions"
@@ -31,11 +35,20 @@ def read_json_values(source: Source) -> Iterator[Any]:
             ) from None
 
 
-def _parse_first_value(line: str, remaining_text: IO[str]) -> Any:
+def _parse_first_value(source: Source, line: str, remaining_text: IO[str]) -> Any:
     try:
-        return json.loads(line)
+        return _parse_value(source, line)
     except json.JSONDecodeError:  # a multi-line value, or a syntax error that this will locate
-        return json.loads(line + remaining_text.read())
+        return _parse_value(source, line + remaining_text.read(MAX_VALUE_LENGTH))
+
+
+def _parse_value(source: Source, text: str) -> Any:
+    if len(text) > MAX_VALUE_LENGTH:
+        raise InputError(
+            f"{source.path}: a JSON value has over {MAX_VALUE_LENGTH:,} characters; save the "
+            "questions as JSON Lines or Parquet"
+        )
+    return json.loads(text)
 
 
 def _format_syntax_error(error: json.JSONDecodeError) -> str:

@@ -193,7 +193,9 @@ def _parse_detected_span(entry: Entry, passage: str) -> GoldAnswer | None:
         return None
     if isinstance(detected, dict):  # in columns, as on the Hugging Face Hub
         columns = detected["char_spans"]
-        spans = [pair for column in columns for pair in zip(column["start"], column["end"], strict=True)]
+        spans = [
+            pair for column in columns for pair in zip(column["start"], column["end"], strict=True)
+        ]
     else:
         spans = [span for answer in detected for span in answer["char_spans"]]
     for span in spans:

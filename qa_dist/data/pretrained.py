@@ -6,7 +6,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from qa_dist.data.code_versions import PROBE_MODULES, hash_modules
+from qa_dist.config.code import hash_modules
+from qa_dist.data.code_versions import PROBE_MODULES
 from qa_dist.errors import InputError
 from qa_dist.storage import Record, get_last_line, hash_value, hold_lock
 

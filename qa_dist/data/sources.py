@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import sys
 import zipfile
 import zlib
@@ -25,6 +26,7 @@ _COURSE_ARTICLES = (
     *("Immune_system", "Scottish_Parliament", "Islamism", "Imperialism", "French_and_Indian_War"),
     "Force",
 )
+_HUB_NAME = re.compile(r"\w[\w-]*/[\w-]+(\.\d[\w-]*)*")
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,11 @@ def find_source(name: str, site: Site) -> Source:
             is_path = "/" in name or path.suffix[1:].isalpha()
             known_names = [*KNOWN_DOWNLOADS, *synthetic.FILES, *site.files]
             hint = "" if is_path else format_suggestion(name, known_names)
+            if _HUB_NAME.fullmatch(name) and not path.parent.exists():
+                hint = (
+                    f"; for a data set on the Hub, run `hf download {name} --repo-type dataset "
+                    "--local-dir DIRECTORY`, and name its files, as in 'DIRECTORY/**/train*'"
+                )
             raise InputError(f"no such data file: {name!r}{hint}")
         name = str(resolve_directory(path))
     if download:
@@ -143,7 +150,7 @@ def is_known_name(name: str, site: Site) -> bool:
 
 
 def resolve_directory(path: Path) -> Path:
-    """Resolve all but the file's name, since a link's target in the Hub's cache has no extension."""
+    """Resolve all but the name, since a link's target in the Hub's cache has no extension."""
     return path.parent.resolve() / path.name
 
 

@@ -62,7 +62,7 @@ class TrainingSet:
         self._is_selected &= ~mask
 
     def _skip_long_examples(self, config: DataConfig) -> bool:
-        """Leave out the examples over the limits, and return whether the passages' limit applied."""
+        """Leave out the examples over the limits, and return whether passages were limited."""
         questions = np.arange(len(self.corpus))
         applied_limits = []
         allowed_fraction = {"keep": 0, "skip_rare": RARE_FRACTION, "skip": 1}[config.long_examples]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from qa_dist.data.cache import open_vectors
 from qa_dist.data.corpus import ANSWER_NOT_FOUND, UNANSWERABLE, Corpus, Indices
 from qa_dist.data.encoded_file import EncodedFile
 from qa_dist.data.labels import occurs_in_passage
@@ -83,7 +84,7 @@ def check_coverage(
     train: EncodedFile, whole_words: EncodedFile, vectors: EncodedFile, lookup: str
 ) -> str:
     """Describe the vectors' coverage, or refuse it. `whole_words` is `train` with unsplit words."""
-    store = vectors.open_vectors()
+    store = open_vectors(vectors)
     corpus = train.open_corpus()
     unsplit = whole_words.open_corpus()
     coverage = _compute_coverage(corpus.words, corpus.word_counts, store, lookup)

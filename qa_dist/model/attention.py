@@ -1,4 +1,4 @@
-"""The attentions. To add one, write its class here and register it in ATTENTIONS.
+"""The attentions. To add one, write its class here and name it in BUILTIN_PARTS.
 
 As in the papers, `c` is the passage (B, N, 2h), `q` the question (B, M, 2h), and `a` the
 attention-weighted sum of question states at each passage position.
@@ -7,8 +7,8 @@ attention-weighted sum of question states at each passage position.
 import torch
 from torch import Tensor, nn
 
-from qa_dist.config.plugins import load_part
 from qa_dist.config.schema import ModelConfig
+from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import RecurrentLayer, Text, build_dropout, mask_logits, masked_softmax
 
 
@@ -104,7 +104,7 @@ class Coattention(Attention):
         super().__init__(config)
         size = config.coattention_size or 2 * self.size
         self.width = 2 * size
-        self.projection = nn.Linear(self.size, self.size)
+        self.projection = Linear(self.size, self.size)
         # With random initialisation, attention takes epochs to align identical tokens.
         nn.init.eye_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
@@ -144,17 +144,3 @@ class Dual(Attention):
 
     def forward(self, passage: Text, question: Text) -> Tensor:
         return torch.cat([self.bidaf(passage, question), self.coattention(passage, question)], 2)
-
-
-ATTENTIONS: dict[str, type[Attention]] = {
-    "dot": Dot,
-    "quadratic": Quadratic,
-    "semidefinite": Semidefinite,
-    "bidaf": BiDAF,
-    "coattention": Coattention,
-    "dual": Dual,
-}
-
-
-def build_attention(config: ModelConfig) -> Attention:
-    return load_part("attention", config, ATTENTIONS)(config)

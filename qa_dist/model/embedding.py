@@ -7,6 +7,7 @@ from torch.nn.functional import embedding
 from qa_dist.config.schema import ModelConfig
 from qa_dist.data import vocabulary as vocab
 from qa_dist.model.batches import Batch
+from qa_dist.model.int16 import Linear
 from qa_dist.model.kernels import CPU_KERNEL_SETTINGS
 from qa_dist.model.layers import build_dropout
 
@@ -54,8 +55,8 @@ class CharCNN(nn.Module):
 class Highway(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gate = nn.Linear(width, width)
-        self.transform = nn.Linear(width, width)
+        self.gate = Linear(width, width)
+        self.transform = Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         gate = self.gate(x).sigmoid()
@@ -89,7 +90,7 @@ class WordEmbedding(Embedding):
         self.projection: nn.Module = nn.Identity()
         if config.projection:
             projected_width = config.hidden_size - char_width
-            self.projection = nn.Linear(width, projected_width, bias=False)
+            self.projection = Linear(width, projected_width, bias=False)
             width = projected_width
         self.chars = CharCNN(config, len(vocabulary.alphabet), char_width) if char_width else None
         width += self.chars.width if self.chars else 0
@@ -145,6 +146,3 @@ def _compute_match_flags(batch: Batch) -> Tensor:
     questions = batch.folded[batch.questions]
     is_match = (passages[:, :, None] == questions[:, None, :]) & (passages[:, :, None] != 0)
     return torch.cat([is_match.any(dim=2).flatten(), is_match.any(dim=1).flatten()])
-
-
-EMBEDDINGS: dict[str, type[Embedding]] = {"words": WordEmbedding}

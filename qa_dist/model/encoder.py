@@ -17,4 +17,5 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
 
-ENCODERS: dict[str, type[nn.Module]] = {"rnn": RecurrentLayer}
+class RecurrentEncoder(RecurrentLayer):
+    """The built-in encoder: one bidirectional layer."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from qa_dist.config.schema import Config, ModelConfig
+from qa_dist.data.cache import open_vectors
 from qa_dist.data.encoded_file import PreparedData
 from qa_dist.data.pretrained import InputFormat
 from qa_dist.data.training_set import open_training_set
@@ -28,7 +29,7 @@ def create_model(config: Config, data: PreparedData) -> Model:
             model_config, vocabulary, encoder.directory, input_format, has_weights=True
         )
     vectors_file = data.get("vectors")
-    vectors = vectors_file.open_vectors() if vectors_file else None
+    vectors = open_vectors(vectors_file) if vectors_file else None
     width = vectors.width if vectors else HASHED_WIDTH
     vocabulary = build_vocabulary(
         training_set, data["train"].tokens, width, config.data.lookup, config.model.tuned_words

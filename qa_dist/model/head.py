@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from qa_dist.config.schema import ModelConfig
+from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import RecurrentLayer
 
 
@@ -22,8 +23,8 @@ class MLPHead(Head):
 
     def __init__(self, config: ModelConfig, attended_width: int, modeled_width: int) -> None:
         super().__init__(config, attended_width, modeled_width)
-        self.hidden = nn.Linear(modeled_width, config.hidden_size)
-        self.scores = nn.Linear(config.hidden_size, 2, bias=False)
+        self.hidden = Linear(modeled_width, config.hidden_size)
+        self.scores = Linear(config.hidden_size, 2, bias=False)
 
     def forward(self, attended: Tensor, modeled: Tensor, lengths: Tensor) -> Tensor:
         return self.scores(self.hidden(modeled).relu())
@@ -35,13 +36,10 @@ class BiDAFHead(Head):
     def __init__(self, config: ModelConfig, attended_width: int, modeled_width: int) -> None:
         super().__init__(config, attended_width, modeled_width)
         self.end_layer = RecurrentLayer(config, modeled_width)
-        self.both = nn.Linear(attended_width, 2, bias=False)
-        self.start = nn.Linear(modeled_width, 1, bias=False)
-        self.end = nn.Linear(self.end_layer.width, 1, bias=False)
+        self.both = Linear(attended_width, 2, bias=False)
+        self.start = Linear(modeled_width, 1, bias=False)
+        self.end = Linear(self.end_layer.width, 1, bias=False)
 
     def forward(self, attended: Tensor, modeled: Tensor, lengths: Tensor) -> Tensor:
         end = self.end(self.end_layer(modeled, lengths))
         return self.both(attended) + torch.cat([self.start(modeled), end], dim=2)
-
-
-HEADS: dict[str, type[Head]] = {"mlp": MLPHead, "bidaf": BiDAFHead}

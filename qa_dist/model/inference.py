@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from qa_dist.data.corpus import UNANSWERABLE, Indices
 from qa_dist.data.outcomes import WINDOW_OUTCOME, normalize_scores
 from qa_dist.model.interface import Featurizer, Model
-from qa_dist.model.precision import autocast
+from qa_dist.model.precision import use_precision
 from qa_dist.model.transfer import Tensors, upload_arrays
 
 
@@ -40,7 +40,7 @@ class Predictor:
     def predict_batch(self, indices: Tensors) -> Tensor:
         """Return (6, B · span_count): the fields of Spans, then the loss."""
         batch = self.featurizer.build_batch(indices)
-        with autocast(self.featurizer.device, self.precision):
+        with use_precision(self.network, self.featurizer.device, self.precision):
             outputs = self.network(batch)
         spans = self.model.find_spans(outputs, batch, self.span_count)
         losses = self.model.compute_losses(outputs, batch).repeat_interleave(self.span_count)

@@ -4,72 +4,52 @@ Tensors stay in float32. Wide linear and recurrent layers round the operands of 
 products to int16, forward and backward, with an error like float16's.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
 
 MIN_INT16_WIDTH = 96  # in a narrower layer, rounding the operands costs more than it saves
 
-_is_enabled = ContextVar("is_int16_enabled", default=False)
+
+class Int16Layer(nn.Module):
+    """A layer that can multiply in int16.
+
+    The choice is an attribute, so it also holds when a backward pass recomputes the layer.
+    """
+
+    is_int16 = False
+
+    def apply_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not (self.is_int16 and _is_supported(x, weight)):
+            return linear(x, weight, bias)
+        return _Int16Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
-@contextmanager
-def enable_int16() -> Iterator[None]:
-    token = _is_enabled.set(True)
-    try:
-        with _LinearMode():
-            yield
-    finally:
-        _is_enabled.reset(token)
+class Linear(nn.Linear, Int16Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.apply_linear(x, self.weight, self.bias)
 
 
-def is_int16_enabled() -> bool:
-    """It is suspended under `torch.func`, which cannot transform a Numba kernel, and under
-    `torch.utils.checkpoint`, whose second forward pass is outside the context."""
+def set_int16(network: nn.Module, is_int16: bool) -> None:
+    for module in network.modules():
+        if isinstance(module, Int16Layer):
+            module.is_int16 = is_int16
+
+
+def _is_supported(x: Tensor, weight: Tensor) -> bool:
+    """Return False for the calls that go to PyTorch, which also reports a wrong shape."""
     return (
-        _is_enabled.get()
-        and not torch._C._are_functorch_transforms_active()
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-    )
-
-
-class _LinearMode(TorchFunctionMode):
-    """Reaches every `nn.Linear`, in plug-ins and pretrained encoders too."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is linear and not kwargs and _is_supported(*args) and is_int16_enabled():
-            return _apply_linear(*args)
-        return function(*args, **kwargs or {})
-
-
-def _is_supported(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Other calls go to PyTorch, which also reports those with wrong shapes."""
-    tensors = (x, weight) if bias is None else (x, weight, bias)
-    return (
-        all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
-        and all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+        x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
-        and weight.ndim == 2
         and min(weight.shape) >= MIN_INT16_WIDTH
         and x.shape[-1:] == weight.shape[1:]
         and x.numel() > 0
-        and (bias is None or bias.shape == weight.shape[:1])
     )
 
 
-def _apply_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
-
-
-class _Linear(torch.autograd.Function):
+class _Int16Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         from qa_dist.model.kernels.cpu_int16 import matmul
@@ -80,7 +60,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight) = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         [gradient] = gradients
         # With `create_graph`, the products must be differentiable.
         matmul = torch.matmul if torch.is_grad_enabled() else ctx.matmul

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from qa_dist.config.plugins import load_part
 from qa_dist.config.schema import ModelConfig
-from qa_dist.model.attention import build_attention
 from qa_dist.model.dropout import Dropout
+from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import RecurrentLayer, Text, masked_softmax
 
 
@@ -14,8 +15,8 @@ class SelfAttention(nn.Module):
 
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        self.queries_and_keys = nn.Linear(width, 2 * config.hidden_size, bias=False)
-        self.mix = nn.Linear(2 * width, width)
+        self.queries_and_keys = Linear(width, 2 * config.hidden_size, bias=False)
+        self.mix = Linear(2 * width, width)
         self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ class RecurrentModeling(Modeling):
         self.reattentions = nn.ModuleList()
         for depth in range(config.modeling_layers):
             if depth > 0 and config.reattention:
-                attention = build_attention(config)
+                attention = load_part("attention", config)(config)
                 self.reattentions.append(attention)
                 width = attention.width
             layer = RecurrentLayer(config, width)
@@ -72,6 +73,3 @@ class RecurrentModeling(Modeling):
         if self.self_attention and not self.layers:
             x = self.self_attention(x, passage.mask)
         return x
-
-
-MODELING_LAYERS: dict[str, type[Modeling]] = {"rnn": RecurrentModeling}

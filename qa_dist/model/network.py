@@ -5,14 +5,10 @@ from torch import Tensor, nn
 from qa_dist.config.plugins import load_part
 from qa_dist.config.schema import ModelConfig
 from qa_dist.data.vocabulary import Vocabulary
-from qa_dist.model.attention import build_attention
 from qa_dist.model.batches import Batch
 from qa_dist.model.dropout import Dropout
-from qa_dist.model.embedding import EMBEDDINGS, CharCNN
-from qa_dist.model.encoder import ENCODERS
-from qa_dist.model.head import HEADS
+from qa_dist.model.embedding import CharCNN
 from qa_dist.model.layers import Text, build_dropout, mask_logits
-from qa_dist.model.modeling import MODELING_LAYERS
 from qa_dist.model.recurrence import BiRNN
 from qa_dist.model.verifier import Verifier
 
@@ -38,14 +34,14 @@ class Network(nn.Module):
 class BiDAFNetwork(Network):
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)
-        self.embedding = load_part("embedding", config, EMBEDDINGS)(config, vocabulary)
+        self.embedding = load_part("embedding", config)(config, vocabulary)
         # Later RNNs need no input dropout: layer outputs and `a` have had dropout applied.
         self.drop_inputs = build_dropout("inputs", config)
-        self.encoder = load_part("encoder", config, ENCODERS)(config, self.embedding.width)
-        self.attention = build_attention(config)
-        self.modeling = load_part("modeling", config, MODELING_LAYERS)(config, self.attention.width)
+        self.encoder = load_part("encoder", config)(config, self.embedding.width)
+        self.attention = load_part("attention", config)(config)
+        self.modeling = load_part("modeling", config)(config, self.attention.width)
         widths = self.attention.width, self.modeling.width
-        self.head = load_part("head", config, HEADS)(config, *widths)
+        self.head = load_part("head", config)(config, *widths)
         has_verifier = config.verifier and vocabulary.can_abstain
         self.verifier = Verifier(config, self.modeling.width) if has_verifier else None
 
@@ -67,11 +63,8 @@ class BiDAFNetwork(Network):
         return scores
 
 
-NETWORKS: dict[str, type[Network]] = {"bidaf": BiDAFNetwork}
-
-
 def build_network(config: ModelConfig, vocabulary: Vocabulary, kernels: str = "auto") -> nn.Module:
-    network = load_part("network", config, NETWORKS)(config, vocabulary)
+    network = load_part("network", config)(config, vocabulary)
     for module in network.modules():
         if isinstance(module, BiRNN | CharCNN | Dropout):
             module.kernels = kernels

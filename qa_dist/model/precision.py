@@ -3,12 +3,13 @@
 from contextlib import AbstractContextManager
 
 import torch
+from torch import nn
 
 from qa_dist.errors import InputError
-from qa_dist.model.int16 import enable_int16
+from qa_dist.model.int16 import set_int16
 from qa_dist.model.kernels import CPU_KERNEL_SETTINGS
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": None}
+_AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # Where int16 is measured to be faster. Zen 2 and Broadwell multiply it no faster than float32.
 _INT16_CPU_NAMES = ("znver3",)
 
@@ -31,10 +32,16 @@ def resolve_precision(requested: str, device: torch.device, kernels: str = "auto
     return "int16" if has_fast_int16 else "fp32"
 
 
+def use_precision(
+    network: nn.Module, device: torch.device, precision: str
+) -> AbstractContextManager[object]:
+    """Set the network's layers to `precision`, and return the context for its forward pass."""
+    if device.type == "cpu":
+        set_int16(network, precision == "int16")
+    return autocast(device, precision)
+
+
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    if precision == "int16":
-        return enable_int16()
+    dtype = _AUTOCAST_DTYPES.get(precision)
     # Each weight is used about once a step, and CUDA graphs cannot capture the autocast cache.
-    return torch.autocast(
-        device.type, _DTYPES[precision], enabled=precision != "fp32", cache_enabled=False
-    )
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)

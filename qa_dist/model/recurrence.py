@@ -4,15 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
 
-from qa_dist.model.int16 import MIN_INT16_WIDTH, is_int16_enabled
+from qa_dist.model.int16 import MIN_INT16_WIDTH, Int16Layer
 from qa_dist.model.kernels import CPU_KERNEL_SETTINGS, RecurrenceKernel
 
-_CUDNN_ALIGNMENT = 128
 
-
-class BiRNN(nn.Module):
+class BiRNN(Int16Layer):
     """(B, T, inputs) → (B, T, 2·size). What it gives at padded positions is finite, but arbitrary.
 
     The input is never packed, which would rule out cuDNN's and oneDNN's fast paths.
@@ -46,7 +43,7 @@ class BiRNN(nn.Module):
             from qa_dist.model.kernels import cpu
 
             is_eligible = dtype == torch.float32 and self.ahead.hidden_size >= MIN_INT16_WIDTH
-            return cpu.get_kernel(is_int16=is_eligible and is_int16_enabled())
+            return cpu.get_kernel(is_int16=is_eligible and self.is_int16)
         if device == "cuda" and self.kernels == "fused" and dtype.itemsize == 2:
             from qa_dist.model.kernels import gpu
 
@@ -59,14 +56,14 @@ class BiRNN(nn.Module):
         t = torch.arange(steps, device=x.device)
         mirrored = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
         order = (mirrored + steps * torch.arange(batch, device=x.device)[:, None]).flatten()
-        run = _run_padded_rnn if self.kernels == "widened" else lambda rnn, x: rnn(x)[0]
-        behind = _ReverseSequences.apply(run(self.behind, _ReverseSequences.apply(x, order)), order)
-        return torch.cat([run(self.ahead, x), behind], dim=-1)
+        behind = self.behind(_ReverseSequences.apply(x, order))[0]
+        behind = _ReverseSequences.apply(behind, order)
+        return torch.cat([self.ahead(x)[0], behind], dim=-1)
 
     def forward_fused(self, kernel: RecurrenceKernel, x: Tensor, lengths: Tensor) -> Tensor:
         directions = map(_get_kernel_weights, (self.ahead, self.behind))
         input_weights, recurrent, bias = map(torch.stack, zip(*directions, strict=True))
-        gates = linear(x, input_weights.flatten(0, 1).to(x.dtype))
+        gates = self.apply_linear(x, input_weights.flatten(0, 1).to(x.dtype))
         if gates.is_cpu and gates.dtype == torch.float16:  # the CPU kernel reads no float16
             return _Recurrence.apply(kernel, gates.float(), bias, recurrent, lengths).half()
         return _Recurrence.apply(kernel, gates, bias, recurrent, lengths)
@@ -74,30 +71,6 @@ class BiRNN(nn.Module):
 
 def get_recurrent_layers(network: nn.Module) -> list[BiRNN]:
     return [module for module in network.modules() if isinstance(module, BiRNN)]
-
-
-def _run_padded_rnn(rnn: nn.RNNBase, x: Tensor) -> Tensor:
-    """PyTorch asks for cuDNN's persistent kernels only where both widths are multiples of 128.
-
-    The units added here have zero weights, so they stay at zero.
-    """
-    size = rnn.hidden_size
-    extra = -rnn.hidden_size % _CUDNN_ALIGNMENT
-
-    def widen_last(tensor: Tensor) -> Tensor:
-        return pad(tensor, (0, -tensor.shape[-1] % _CUDNN_ALIGNMENT))
-
-    def widen(weights: Tensor) -> Tensor:
-        gates = weights.unflatten(0, (-1, size)).movedim(1, -1)
-        weights = widen_last(gates).movedim(-1, 1).flatten(0, 1)
-        return widen_last(weights) if weights.ndim == 2 else weights
-
-    weights = list(map(widen, rnn.parameters()))
-    zeros = x.new_zeros(1, len(x), size + extra)
-    flags = rnn.bias, rnn.num_layers, rnn.dropout, rnn.training, rnn.bidirectional, rnn.batch_first
-    if isinstance(rnn, nn.LSTM):
-        return torch.lstm(widen_last(x), [zeros, zeros], weights, *flags)[0][..., :size]
-    return torch.gru(widen_last(x), zeros, weights, *flags)[0][..., :size]
 
 
 def _get_kernel_weights(rnn: nn.RNNBase) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,6 +19,7 @@ from qa_dist.config.plugins import (
 )
 from qa_dist.config.schema import ModelConfig
 from qa_dist.config.snapshots import copy_files, is_trusted_source, store_snapshot
+from qa_dist.data import cache
 from qa_dist.data.encoded_file import EncodedFile
 from qa_dist.data.vectors import VectorStore
 from qa_dist.data.vocabulary import Vocabulary
@@ -93,7 +94,7 @@ def open_vectors(model_directory: Path, manifest: ModelManifest) -> VectorStore 
     if not manifest.vectors:
         return None
     sweep_copies = model_directory.glob(f"../../../data/{manifest.vectors.source_key}/*/*")
-    return manifest.vectors.open_vectors(sweep_copies)
+    return cache.open_vectors(manifest.vectors, sweep_copies)
 
 
 def _check_plugins(copy_directory: Path, config: ModelConfig) -> None:

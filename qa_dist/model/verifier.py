@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from qa_dist.config.schema import ModelConfig
 from qa_dist.model.dropout import Dropout
+from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import Text, masked_softmax
 
 
@@ -20,13 +21,13 @@ class Verifier(nn.Module):
         super().__init__()
         size = config.hidden_size
         self.likeness = nn.Parameter(torch.full([2 * size], 4 / size**0.5))
-        self.relevance = nn.Linear(modeled_width, 1, bias=False)
-        self.compare = nn.Linear(6 * size, size)
+        self.relevance = Linear(modeled_width, 1, bias=False)
+        self.compare = Linear(6 * size, size)
         self.judge = nn.Sequential(
-            nn.Linear(2 * size + 2 * modeled_width, size),
+            Linear(2 * size + 2 * modeled_width, size),
             nn.ReLU(),
             Dropout(config.dropout),
-            nn.Linear(size, 1),
+            Linear(size, 1),
         )
 
     def forward(self, scores: Tensor, modeled: Tensor, passage: Text, question: Text) -> Tensor:

@@ -74,7 +74,7 @@ class CostEstimator:
 
     def estimate_cost(self, specs: list[RunSpec]) -> Cost:
         """Estimate the remaining work. Raise InputError for a model that cannot be built."""
-        models = [spec.config.model for spec in specs if not spec.config.model.pretrained]
+        models = [spec.config.model for spec in specs if spec.config.model.family.has_parts]
         self._summaries |= summarize_models(
             [model for model in models if model not in self._summaries]
         )

@@ -22,7 +22,9 @@ class SpecResolver:
     def __init__(self, stored: Collection[Identity], site: Site) -> None:
         self._ids = {identity.id for identity in stored}
         self._site = site
-        self._format_1_models = {identity.step_cost_hash for identity in stored if identity.id_scheme == 1}
+        self._format_1_models = {
+            identity.step_cost_hash for identity in stored if identity.id_scheme == 1
+        }
 
     def resolve_spec(
         self, config: Config, data: PreparedData, varied_keys: Collection[str] = ()

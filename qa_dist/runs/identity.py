@@ -93,8 +93,7 @@ def find_inert_keys(config: Config, keys: Iterable[str]) -> list[str]:
     model = config.model
     if list_plugins(model):  # a plug-in may read any
         return []
-    unread_prefixes = ("model.", "data.lookup") if model.pretrained else ("model.options.",)
-    unread_keys = [key for key in keys if key.startswith(unread_prefixes)]
+    unread_keys = [key for key in keys if key.startswith(model.family.unread_key_prefixes)]
     is_single_level = model.attention in ("dot", "quadratic", "semidefinite")
     is_inert = {
         "data.max_question_tokens": config.data.long_examples == "keep",

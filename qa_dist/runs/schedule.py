@@ -11,7 +11,6 @@ from qa_dist.data.training_set import open_training_set
 from qa_dist.errors import InputError
 
 _AUTO_WARMUP_FRACTION = 0.1
-_MAX_AUTO_WARMUP_STEPS = {"pretrained": 100, "scratch": 200}
 
 
 class TrainingSetSize(NamedTuple):
@@ -47,7 +46,7 @@ def resolve_warmup(config: Config, data: PreparedData) -> Config:
     step_count = measure_training_set(config.data, data).count_epoch_steps(train)
     step_count = min(step_count, train.max_steps or step_count)
     if train.warmup_steps == "auto":
-        limit = _MAX_AUTO_WARMUP_STEPS["pretrained" if config.model.pretrained else "scratch"]
+        limit = config.model.family.max_auto_warmup_steps
         warmup_steps = min(limit, math.ceil(_AUTO_WARMUP_FRACTION * step_count) or limit)
         train = train.model_copy(update={"warmup_steps": warmup_steps})
     elif train.warmup_steps > step_count > 0:
@@ -71,7 +70,7 @@ class Schedule:
         self.total_steps = math.ceil(self._decay_steps * (config.train.stop_at or 1))
         windows = self.training_set.windows
         self._lengths = windows.lengths[self.examples]
-        if config.model.pretrained:  # which reads the question and the passage as one sequence
+        if config.model.family.joins_question_and_passage:
             self._lengths += windows.get_question_bounds(self.examples).lengths
         self.mean_passage_length = float(self._lengths.mean())
         self._epoch = -1

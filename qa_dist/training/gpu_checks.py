@@ -21,14 +21,12 @@ _SEQUENCE_LENGTH = 150  # about the mean of SQuAD's passages
 _STEP_COUNT = 6
 
 
-def configure_gpu(is_pretrained: bool = False) -> None:
+def configure_gpu(is_strict: bool = False) -> None:
     """Make results repeatable, and let graphs of growing shapes reuse memory."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # A plug-in may need an operation that is not deterministic. An encoder needs the strict mode,
-    # because the backward pass of fused attention is deterministic only there.
-    torch.set_deterministic_debug_mode("error" if is_pretrained else "warn")
+    torch.set_deterministic_debug_mode("error" if is_strict else "warn")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
@@ -75,7 +73,7 @@ def check_capture(
     device: torch.device,
 ) -> ProbeResult:
     """Take the run's first steps captured and not, and require weights with equal bits."""
-    configure_gpu(is_pretrained=bool(spec.config.model.pretrained))
+    configure_gpu(is_strict=spec.config.model.family.needs_strict_determinism)
     torch.cuda.set_device(device)
 
     def train(is_captured: bool) -> tuple[Tensor, float]:

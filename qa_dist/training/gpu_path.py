@@ -51,9 +51,8 @@ def probe_gpu(spec: RunSpec) -> ProbeResults:
             print(f"probing {name} on {platform['device']}", file=sys.stderr, flush=True)
         return get_probe_result(check, file)
 
-    layers = (
-        [] if config.model.pretrained else get_recurrent_layers(build_sample_network(config.model))
-    )
+    has_parts = config.model.family.has_parts
+    layers = get_recurrent_layers(build_sample_network(config.model)) if has_parts else []
     for kind in sorted({layer.kind for layer in layers}):
         if precision == "fp32" and train.kernels == "fused":
             raise InputError(

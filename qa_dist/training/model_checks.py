@@ -21,14 +21,13 @@ from qa_dist.data.corpus import Indices
 from qa_dist.data.prepare import prepare_data
 from qa_dist.data.synthetic import generate_questions
 from qa_dist.model.factory import create_model, load_model
-from qa_dist.model.precision import autocast, resolve_precision
+from qa_dist.model.precision import resolve_precision, use_precision
 from qa_dist.model.transfer import Arrays, upload_arrays
 from qa_dist.training.state import copy_weights_to_host
 
 _TOLERANCE = 1e-3  # on log-probabilities in float32
 _OVERFIT_STEPS = 300
 _OVERFIT_SHARE = 0.1  # of the first loss
-_OVERFIT_RATES = {"scratch": 5e-3, "pretrained": 3e-4}
 _LENGTH_NAMES = {  # of each padded array of a featurizer
     "passages": "passage_lengths",
     "questions": "question_lengths",
@@ -133,7 +132,9 @@ class _ModelChecker:
         # An option that is read in bulk, as by `**options`, leaves no record.
         sources = find_plugin_sources([self.config.model])
         files = [
-            file for source in sources for file in ([source] if source.is_file() else source.rglob("*.py"))
+            file
+            for source in sources
+            for file in ([source] if source.is_file() else source.rglob("*.py"))
         ]
         code = "".join(file.read_text(errors="replace") for file in files)
         for key in self.options.keys() - self.options.read_keys:
@@ -142,14 +143,16 @@ class _ModelChecker:
         return f"{len(self.options)} given"
 
     def check_padding(self) -> str:
-        """Compare with no padding at all, since a convolution reads only the first padded positions."""
+        """Compare with no padding, since a convolution reads only the first padded positions."""
         padded = self.featurizer.compute_indices(_SHORT_EXAMPLES[:1], few_shapes=True)
         exact = {
             name: array[:, : padded[_LENGTH_NAMES[name]][0]] if name in _LENGTH_NAMES else array
             for name, array in padded.items()
         }
         with torch.no_grad():
-            expected, actual = (self.network.eval()(self._upload(indices)) for indices in (exact, padded))
+            expected, actual = (
+                self.network.eval()(self._upload(indices)) for indices in (exact, padded)
+            )
         return _compare_outputs(expected, actual, "with padding; use the masks or the lengths")
 
     def check_batch_order(self) -> str:
@@ -166,7 +169,9 @@ class _ModelChecker:
         self._compute_gradients(_SHORT_EXAMPLES, "fp32")
         parameters = dict(self.network.named_parameters())
         unused = [
-            name for name, parameter in parameters.items() if parameter.requires_grad and parameter.grad is None
+            name
+            for name, parameter in parameters.items()
+            if parameter.requires_grad and parameter.grad is None
         ]
         if unused:
             raise _CheckError(f"no gradient reaches {', '.join(unused[:5])}")
@@ -189,7 +194,7 @@ class _ModelChecker:
         return f"the loss differs from fp32's by {abs(loss - expected):.1g}"
 
     def check_overfitting(self) -> str:
-        rate = _OVERFIT_RATES["pretrained" if self.config.model.pretrained else "scratch"]
+        rate = self.config.model.family.overfitting_rate
         optimizer = torch.optim.Adam(self.network.parameters(), rate, fused=True)
         losses = []
         for _ in range(_OVERFIT_STEPS):
@@ -246,7 +251,7 @@ class _ModelChecker:
         batch = self._build_batch(examples)
         # cuDNN's recurrence has no backward pass in evaluation mode.
         self.network.train(is_training or self.device.type == "cuda").zero_grad()
-        with autocast(self.device, precision):
+        with use_precision(self.network, self.device, precision):
             outputs = self.network(batch)
         loss = self.model.compute_losses(outputs, batch).mean()
         loss.backward()

@@ -16,7 +16,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from qa_dist.data.corpus import Indices
 from qa_dist.model.factory import create_model
-from qa_dist.model.precision import autocast
+from qa_dist.model.precision import use_precision
 from qa_dist.model.transfer import Arrays, Tensors
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.runs.schedule import Schedule
@@ -96,7 +96,7 @@ class Step:
 
     def _compute_scaled_loss(self, network: nn.Module, inputs: Tensors) -> Tensor:
         batch = self.featurizer.build_batch(inputs)
-        with autocast(self.device, self.precision):
+        with use_precision(network, self.device, self.precision):
             outputs = network(batch)
         loss = self.model.compute_losses(outputs, batch).sum() * inputs["loss_weight"]
         self._loss_sum += loss.detach()

@@ -39,7 +39,7 @@ def start_backend(spec: RunSpec) -> tuple[Backend, ProbeResults]:
     if uses_gpu():
         check_gpu_vendor()
         # Before CUDA is initialised, which reads the allocator's settings.
-        configure_gpu(is_pretrained=bool(spec.config.model.pretrained))
+        configure_gpu(is_strict=spec.config.model.family.needs_strict_determinism)
     check_gpu_support()
     probe_results = {}
     if uses_gpu():

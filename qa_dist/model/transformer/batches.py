@@ -102,7 +102,7 @@ class SubwordFeaturizer:
         return [examples[batch] for batch in plan]
 
     def _get_bounds(self, examples: Indices) -> tuple[TokenBounds, TokenBounds]:
-        """Return the bounds of the questions, cut to fit beside their windows, and of the windows."""
+        """Return the bounds of the questions, cut to fit, and of their windows."""
         questions = self.windows.get_question_bounds(examples)
         passages = self.windows.get_passage_bounds(examples)
         room = self._max_tokens - self._special_count - passages.lengths

@@ -1,4 +1,4 @@
-"""A `transformers` question-answering model, with faster attention and dropout."""
+"""A `transformers` question-answering model, with faster attention, dropout and linear layers."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from qa_dist.model.dropout import Dropout
+from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import mask_logits
 from qa_dist.model.transformer.attention import ATTENTION_BACKEND
 from qa_dist.model.transformer.batches import SubwordBatch
@@ -18,6 +19,8 @@ class TransformerNetwork(nn.Module):
         super().__init__()
         self.model = model
         for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = Linear  # which keeps its parameters, and any tie between them
             for name, child in module.named_children():
                 if type(child) is nn.Dropout:
                     setattr(module, name, Dropout(child.p))

@@ -1,0 +1,35 @@
+"""What differs between the families of models, for code that must not import torch."""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    default_preset: str  # BiDAF's optimizer would ruin an encoder
+    has_parts: bool  # `model.attention` and the like, which build without any data
+    unread_key_prefixes: tuple[str, ...]
+    joins_question_and_passage: bool  # into one input sequence
+    max_auto_warmup_steps: int
+    overfitting_rate: float  # Adam's, in `check-model`
+    # A word model's plug-in may need an operation that is not deterministic. The backward pass of
+    # an encoder's fused attention is deterministic only in PyTorch's strict mode.
+    needs_strict_determinism: bool
+
+
+WORD_FAMILY = Family(
+    default_preset="bidaf-char",
+    has_parts=True,
+    unread_key_prefixes=("model.options.",),
+    joins_question_and_passage=False,
+    max_auto_warmup_steps=200,
+    overfitting_rate=5e-3,
+    needs_strict_determinism=False,
+)
+ENCODER_FAMILY = Family(
+    default_preset="transformer",
+    has_parts=False,
+    unread_key_prefixes=("model.", "data.lookup"),
+    joins_question_and_passage=True,
+    max_auto_warmup_steps=100,
+    overfitting_rate=3e-4,
+    needs_strict_determinism=True,
+)
