@@ -2,7 +2,7 @@
 
 textbook  random batches, packed RNNs, the character CNN on every token, fp32
 tuned     length buckets, unpacked RNNs, the character CNN once per distinct word, autocast in
-          the device's native precision, and a fused or foreach optimiser
+          the device's native precision, and a fused or foreach optimizer
 """
 
 import copy
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.common import DEVICE
-from qa_dist.data.corpus import Indices
+from qa_dist.data.encoding.corpus import Indices
 from qa_dist.model.batches import Batch
-from qa_dist.model.factory import create_model
+from qa_dist.model.core.span_model import compute_span_losses
 from qa_dist.model.layers import RecurrentLayer
-from qa_dist.model.precision import autocast, resolve_precision
-from qa_dist.model.recurrence import BiRNN
-from qa_dist.model.span_model import compute_span_losses
+from qa_dist.model.ops.precision import autocast, resolve_precision
+from qa_dist.model.ops.recurrence import BiRNN
+from qa_dist.model.serving.factory import create_model
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
 

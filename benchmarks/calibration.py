@@ -151,7 +151,7 @@ def measure_tuning(search_count: int, trial_count: int = 12) -> tuple[float, flo
     rungs = tuning.plan_rungs(trial_count)
     losses = []
     space = {"train.lr": tuning.Range(2e-4, 1e-2, is_logarithmic=True)}
-    rates = np.log10([each["train.lr"] for each in tuning.sample_trials(space, trial_count)])
+    rates = np.log10([trial["train.lr"] for trial in tuning.sample_trials(space, trial_count)])
     for _ in range(search_count):
         best_rate = rng.uniform(-3.3, -2.2)
         noise = rng.normal(size=(len(rungs) + 1, trial_count))
@@ -162,7 +162,7 @@ def measure_tuning(search_count: int, trial_count: int = 12) -> tuple[float, flo
 
         survivors = list(range(trial_count))
         for row, (rung, next_count) in enumerate(
-            zip(rungs, [*(each.trial_count for each in rungs[1:]), 1], strict=True)
+            zip(rungs, [*(rung.trial_count for rung in rungs[1:]), 1], strict=True)
         ):
             scores = observe(rung.fraction, row)
             survivors = tuning.rank_trials({index: scores[index] for index in survivors})[
@@ -185,7 +185,7 @@ def print_tables(study_count: int) -> None:
         "2, the margin apart": (at_margin[:2], ()),
     }
     errors = "false worse", "false equivalent", "false claim"
-    print_header("Configurations", "Seeds", "Coverage", *(each.capitalize() for each in errors))
+    print_header("Configurations", "Seeds", "Coverage", *(error.capitalize() for error in errors))
     results = {}
     for title, (gaps, seed_stds) in scenarios.items():
         results[title] = measure_rates(gaps, study_count, seed_stds)

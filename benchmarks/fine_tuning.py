@@ -23,8 +23,8 @@ from benchmarks.common import (
     start_trainer,
 )
 from benchmarks.tables import print_header, print_row
-from qa_dist.model.factory import create_model
-from qa_dist.model.precision import resolve_precision
+from qa_dist.model.ops.precision import resolve_precision
+from qa_dist.model.serving.factory import create_model
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
 
@@ -56,7 +56,7 @@ def build_qa_dist_iteration(run: RunDirectory) -> BenchmarkIteration:
     step = start_trainer(run).step
     batches = map(step.schedule.get_batch, range(step.schedule.steps_per_epoch))
     steps = select_quantiles(
-        [step.featurizer.compute_indices(each)["lengths"].max() for each in batches]
+        [step.featurizer.compute_indices(batch)["lengths"].max() for batch in batches]
     )
     for index in steps if DEVICE.type == "cuda" else steps[:1]:
         step.run(index)
@@ -69,7 +69,7 @@ def build_example_iteration(run: RunDirectory, is_best: bool) -> BenchmarkIterat
     batch_size = run.read_config().train.batch_size
     features = list_features(run)
     if is_best:  # the order of the Trainer's own sampler, on the whole set
-        lengths = np.array([len(each["input_ids"]) for each in features])
+        lengths = np.array([len(feature["input_ids"]) for feature in features])
         order = transformers.trainer_pt_utils.get_length_grouped_indices(
             lengths.tolist(), batch_size
         )

@@ -14,12 +14,12 @@ from benchmarks.baselines import Baseline
 from benchmarks.common import DEVICE, BenchmarkIteration, make_run, measure_throughput, time_call
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.site import load_site
-from qa_dist.data.corpus import Indices
-from qa_dist.data.outcomes import choose_answers
+from qa_dist.data.encoding.corpus import Indices
+from qa_dist.data.examples.outcomes import choose_answers
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
-from qa_dist.model.decoding import decode_spans
-from qa_dist.model.inference import Predictor
+from qa_dist.model.core.decoding import decode_spans
+from qa_dist.model.serving.inference import Predictor
 from qa_dist.runs.process import configure_allocator
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.scored_answers import AnswerKey, ScoredAnswers
@@ -96,7 +96,7 @@ def build_qa_dist_iteration(run: RunDirectory) -> BenchmarkIteration:
 
     def run_iteration(index: int, stride: int = ITERATION_COUNT) -> float:
         outcomes = predict_outcomes(baseline, plan[index::stride])
-        ScoredAnswers(AnswerKey(corpus, "squad"), outcomes).summarise_scores()
+        ScoredAnswers(AnswerKey(corpus, "squad"), outcomes).summarize_scores()
         return len(outcomes)
 
     run_iteration(0, stride=len(plan))
@@ -121,6 +121,6 @@ def measure_decoding_and_scoring_rate(run: RunDirectory) -> float:
         lambda: [decode_spans(score.to(DEVICE), 15, True) for score in scores]
     )
     _, scoring_seconds = time_call(
-        ScoredAnswers(AnswerKey(corpus, "squad"), outcomes).summarise_scores
+        ScoredAnswers(AnswerKey(corpus, "squad"), outcomes).summarize_scores
     )
     return len(outcomes) / (decoding_seconds + scoring_seconds)

@@ -18,11 +18,11 @@ import transformers
 from benchmarks import transformers_reference as reference
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.site import load_site
-from qa_dist.data.outcomes import choose_answers, normalize_scores
+from qa_dist.data.examples.outcomes import choose_answers, normalize_scores
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
-from qa_dist.model.factory import load_model
-from qa_dist.model.reader import Reader
+from qa_dist.model.serving.factory import load_model
+from qa_dist.model.serving.reader import Reader
 from qa_dist.scoring.metrics import SCORERS
 
 CANDIDATE_COUNT = 20  # the example's n_best_size

@@ -18,7 +18,7 @@ import psutil
 from benchmarks.common import time_call
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.site import load_site
-from qa_dist.data.layouts import Question
+from qa_dist.data.formats.layouts import Question
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
 from qa_dist.storage import hash_file
@@ -98,7 +98,7 @@ def benchmark_long_passages() -> None:
             )
             files = f"--data={name}/one.json", f"--out={name}/answers.json"
             usage = measure_command(directory, "predict", f"{name}/run", *files)
-            seconds = (f"{each.seconds:.1f} s" for each in (prepare_usage, usage))
+            seconds = (f"{side.seconds:.1f} s" for side in (prepare_usage, usage))
             print_row(f"{token_count:,}", *seconds, f"{usage.resident_gb:.2f} GB")
 
 
@@ -106,7 +106,7 @@ def join_passages(
     questions: list[Question], token_count: int, total_token_count: int
 ) -> list[dict]:
     """SQuAD paragraphs, each made of real passages with one question of each."""
-    remaining = iter({each.passage: each for each in questions if each.answers}.values())
+    remaining = iter({item.passage: item for item in questions if item.answers}.values())
     paragraphs = []
     for _ in range(total_token_count // token_count):
         context = ""

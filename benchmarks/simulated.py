@@ -9,7 +9,7 @@ import numpy as np
 from qa_dist.config.code import hash_training_code
 from qa_dist.config.schema import Config
 from qa_dist.config.site import Site
-from qa_dist.data.outcomes import OUTCOME
+from qa_dist.data.examples.outcomes import PREDICTION
 from qa_dist.planning.grid import expand_grid
 from qa_dist.planning.plan import make_plan
 from qa_dist.runs.evaluations import sum_by_passage
@@ -48,7 +48,7 @@ def simulate_sweep(
 def simulate_run(run: RunDirectory, spec: RunSpec, accuracy: float) -> None:
     rng = np.random.default_rng(int(spec.identity.id, 16))
     corpus = spec.data["dev"].open_corpus()
-    outcomes = np.zeros(len(corpus), OUTCOME)
+    outcomes = np.zeros(len(corpus), PREDICTION)
     outcomes["example"] = examples = np.arange(len(corpus))
     is_correct = rng.random(len(corpus)) < accuracy
     if accuracy > 0:  # otherwise it always abstains

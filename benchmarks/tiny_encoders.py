@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from qa_dist.data import synthetic
+from qa_dist.data.formats import synthetic
 
 _ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

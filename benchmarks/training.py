@@ -18,12 +18,12 @@ from benchmarks.common import (
 )
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.site import load_site
-from qa_dist.data.corpus import Indices
+from qa_dist.data.encoding.corpus import Indices
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
-from qa_dist.model.precision import autocast, resolve_precision
-from qa_dist.model.recurrence import BiRNN
-from qa_dist.model.span_model import compute_span_losses
+from qa_dist.model.core.span_model import compute_span_losses
+from qa_dist.model.ops.precision import autocast, resolve_precision
+from qa_dist.model.ops.recurrence import BiRNN
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
 

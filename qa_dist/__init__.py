@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # these are slow to import, and most commands need neither
     from pandas import DataFrame
 
-    from qa_dist.model.reader import Reader
+    from qa_dist.model.serving.reader import Reader
 
 __version__ = "0.2.0"
 
 
 def load(path: str | Path, device: str | None = None) -> Reader:
     """Load a run directory or an exported model, on a GPU if there is one."""
-    from qa_dist.model.reader import Reader
+    from qa_dist.model.serving.reader import Reader
 
     return Reader.load(Path(path), device)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from qa_dist.config.site import load_site
-from qa_dist.data import synthetic
+from qa_dist.data.formats import synthetic
 from qa_dist.errors import DivergenceError
 from qa_dist.jobs.local import LocalScheduler
 from qa_dist.training.worker import train_run
@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """One worker takes the SLURM tests, which mostly wait, and starts them first."""
 
     def uses_slurm(item):
@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=lambda item: not uses_slurm(item))
     for item in items:
+        if item.get_closest_marker("soak") and not config.getoption("--soak"):
+            item.add_marker(pytest.mark.skip("runs under `make soak`"))
         item.add_marker(pytest.mark.xdist_group("slurm" if uses_slurm(item) else item.path.stem))
 
 
@@ -74,7 +76,7 @@ def tiny_config_path(tmp_path_factory):
     return directory / "tiny.yaml"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def start_cluster():
     """Yield a function that starts a two-node SLURM cluster and returns its environment."""
     require_programs("slurmctld", "slurmd", "munged", "slurmdbd", "mariadbd", "ip", root=True)

@@ -22,6 +22,8 @@ from qa_dist.data.prepare import prepare_data
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import resolve_warmup
+from qa_dist.sweep.manifest import Configuration
+from qa_dist.sweep.run import Run
 from qa_dist.training import worker
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -180,3 +182,16 @@ def clear_code_caches():
             for value in vars(module).values():
                 if hasattr(value, "cache_clear") and value.__name__ != "hash_training_code":
                     value.cache_clear()
+
+
+def build_runs(description):
+    """Parse items such as `a2:done`: seed 2 of configuration `a`, in state `done`."""
+    runs = []
+    for item in description.split():
+        name, state = item.split(":")
+        configuration = Configuration.model_construct(name=name[0])
+        is_stale = state == "stale"
+        state = "done" if is_stale else state
+        directory = RunDirectory(Path(name))
+        runs.append(Run(directory, configuration, int(name[1]), state=state, is_stale=is_stale))
+    return runs

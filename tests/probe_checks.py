@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from qa_dist.training.probe import ProbeResult
+from qa_dist.training.probe.isolation import ProbeResult
 
 
 def count_call_and_pass(counter_file):

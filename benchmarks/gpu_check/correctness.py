@@ -20,7 +20,7 @@ from benchmarks.gpu_check.commands import QA_DIST, have_equal_weights, read_metr
 from benchmarks.tables import print_header, print_row
 from qa_dist.runs.process import count_available_cores
 from qa_dist.runs.run_directory import RunDirectory
-from qa_dist.training.gpu_checks import KERNEL_TOLERANCES, measure_kernel
+from qa_dist.training.probe.gpu_checks import KERNEL_TOLERANCES, measure_kernel
 
 # One slice and several; sizes that fill a slice, and odd ones; weights beyond the registers.
 HIDDEN_SIZES = 2, 33, 100, 128, 129, 200, 400, 1024
@@ -159,5 +159,5 @@ def find_problem(case: Case, run: RunDirectory, reference: RunDirectory) -> str 
         return f"resumed_from_step is {result.resumed_from_step}"
     if case.equals:
         return None if have_equal_weights(run, reference) else "the weights differ"
-    loss, expected = (statistics.mean(read_metric(each, "loss")) for each in (run, reference))
+    loss, expected = (statistics.mean(read_metric(side, "loss")) for side in (run, reference))
     return None if abs(loss - expected) < LOSS_TOLERANCE * expected else "the loss differs"

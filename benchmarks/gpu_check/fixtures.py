@@ -11,7 +11,7 @@ from torch import Tensor
 from qa_dist.cli import main
 from qa_dist.model.attention import Dual
 from qa_dist.model.layers import Text
-from qa_dist.training.backends import Backend
+from qa_dist.training.steps.backends import Backend
 
 
 class SynchronizingDual(Dual):

@@ -16,7 +16,7 @@ from benchmarks.fine_tuning import benchmark_fine_tuning
 from benchmarks.gpu_check.commands import QA_DIST, have_equal_weights, read_metric, run_sweep
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.settings import PACKAGE
-from qa_dist.model.summary import summarize_model
+from qa_dist.model.serving.summary import summarize_model
 from qa_dist.planning import cost
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule

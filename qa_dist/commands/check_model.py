@@ -13,7 +13,7 @@ def run_command(options: Namespace) -> int:
     check_config(config)
     configure_allocator()
     # Imported only now, so that bad input is refused without waiting for torch.
-    from qa_dist.training.model_checks import check_model
+    from qa_dist.model_checks import check_model
 
     failure_count = 0
     for finding in check_model(config):

@@ -6,11 +6,11 @@ from argparse import Namespace
 
 from qa_dist.config.settings import build_config
 from qa_dist.config.site import load_site
+from qa_dist.data.formats.sources import find_source
 from qa_dist.data.questions import QuestionReader, format_missing_answers, read_predictions
 from qa_dist.data.shards import find_dataset
-from qa_dist.data.sources import find_source
 from qa_dist.errors import InputError
-from qa_dist.scoring.metrics import SCORERS, summarise_official_scores
+from qa_dist.scoring.metrics import SCORERS, summarize_official_scores
 
 _MAX_LISTED_IDS = 5
 
@@ -38,7 +38,7 @@ def run_command(options: Namespace) -> None:
     scores = [SCORERS[name].score_answer(predictions.get(key), golds[key]) for key in golds]
     # For SQuAD's scoring, the output has exactly its script's keys.
     label = {} if name == "squad" else {"scoring": name}
-    print(json.dumps({**summarise_official_scores(scores), **label}, indent=2))
+    print(json.dumps({**summarize_official_scores(scores), **label}, indent=2))
 
 
 def _warn_about_ids(ids: list[str], total_count: int, problem: str) -> None:

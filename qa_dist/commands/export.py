@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 
-from qa_dist.model.export import export_for_transformers, export_model
+from qa_dist.model.serving.export import export_for_transformers, export_model
 
 
 def run_command(options: Namespace) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import qa_dist
 from qa_dist.config.site import load_site
-from qa_dist.data.cache import read_corpus
 from qa_dist.data.questions import QuestionReader
 from qa_dist.data.shards import find_dataset
+from qa_dist.data.store.cache import read_corpus
 from qa_dist.errors import InputError
 from qa_dist.runs.evaluations import PASSAGE_SCORES, SCORES
 from qa_dist.runs.process import configure_allocator

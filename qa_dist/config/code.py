@@ -13,11 +13,15 @@ from qa_dist.storage import Record, get_cache_root, hash_file, hash_value, hold_
 _RESULT_SOURCES = ("data", "model", "runs", "scoring", "training")
 # Except these, which check, show, locate or supervise. So a new module counts until it is listed.
 _NEUTRAL_MODULES = {
-    "data": "code_versions encoder_checks sources synthetic validation",
-    "model": "export reader summary",
+    "data": "encoder_checks validation",
+    "data/formats": "sources synthetic",
+    "data/store": "code_versions",
+    "model/serving": "export reader summary",
     "runs": "format_1 identity lease mps_clients process records run_directory signals standalone",
     "scoring": "statistics verdicts",
-    "training": "exits gpu_support metrics model_checks monitor probe trackers watchdog",
+    "training": "exits watchdog",
+    "training/probe": "gpu_support isolation",
+    "training/reporting": "metrics monitor trackers",
 }
 _DOCUMENTED_NODES = ast.Module, ast.ClassDef, ast.FunctionDef
 

@@ -1,1 +1,1 @@
-"""The data pipeline: read files, tokenise, encode once, and plan batches."""
+"""The data pipeline: read files, tokenize, encode once, and plan batches."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from qa_dist.config.schema import TrainConfig
-from qa_dist.data.encoded_file import EncodedFile
-from qa_dist.data.pretrained import ProbeReport
+from qa_dist.data.store.encoded_file import EncodedFile
+from qa_dist.data.store.pretrained import ProbeReport
 from qa_dist.errors import InputError
 
 MAX_UNKNOWN_FRACTION = 0.5  # of the training passages' tokens

@@ -6,13 +6,18 @@ from typing import NamedTuple
 from qa_dist.config.schema import Config, DataConfig
 from qa_dist.config.site import Site
 from qa_dist.data import encoder_checks, validation
-from qa_dist.data.cache import encode_questions, encode_subwords, encode_vectors, fetch_pretrained
-from qa_dist.data.encoded_file import EncodedFile, PreparedData
+from qa_dist.data.examples.training_set import open_training_set
+from qa_dist.data.formats.sources import KNOWN_DOWNLOADS, find_source
 from qa_dist.data.shards import Dataset, find_dataset
-from qa_dist.data.sources import KNOWN_DOWNLOADS, find_source
-from qa_dist.data.training_set import open_training_set
+from qa_dist.data.store.cache import (
+    encode_questions,
+    encode_subwords,
+    encode_vectors,
+    fetch_pretrained,
+)
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
 
-# A finer tokeniser is used if it makes this much more of the training labels exact. It makes
+# A finer tokenizer is used if it makes this much more of the training labels exact. It makes
 # passages longer and word vectors less useful, so stray offsets must not select it.
 _MIN_LABEL_GAINS = {"mixed": 0.05, "characters": 0.2}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from qa_dist.data.layouts import (
+from qa_dist.data.formats.layouts import (
     ANSWER_KEY_NAMES,
     LayoutError,
     Question,
@@ -14,10 +14,10 @@ from qa_dist.data.layouts import (
     parse_text,
     remove_sentinel,
 )
-from qa_dist.data.records import read_records
-from qa_dist.data.scripts import ScriptCounter
+from qa_dist.data.formats.records import read_records
+from qa_dist.data.formats.scripts import ScriptCounter
+from qa_dist.data.formats.sources import Source
 from qa_dist.data.shards import Dataset
-from qa_dist.data.sources import Source
 from qa_dist.errors import InputError
 
 _PREDICTION_KEYS = ("prediction_text", "prediction", "answer")

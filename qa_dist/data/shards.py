@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qa_dist.config.schema import QuestionFiles
 from qa_dist.config.site import Site
-from qa_dist.data.sources import Source, find_source, is_known_name
+from qa_dist.data.formats.sources import Source, find_source, is_known_name
 from qa_dist.errors import InputError
 
 _DATA_FILE = re.compile(r"[^._].*\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv)(\.gz|\.zip)?", re.I)

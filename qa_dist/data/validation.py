@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qa_dist.data.cache import open_vectors
-from qa_dist.data.corpus import ANSWER_NOT_FOUND, UNANSWERABLE, Corpus, Indices
-from qa_dist.data.encoded_file import EncodedFile
-from qa_dist.data.labels import occurs_in_passage
+from qa_dist.data.encoding.corpus import ANSWER_NOT_FOUND, UNANSWERABLE, Corpus, Indices
+from qa_dist.data.encoding.labels import occurs_in_passage
+from qa_dist.data.encoding.vectors import MISSING, VectorStore
+from qa_dist.data.examples.training_set import TrainingSet
+from qa_dist.data.formats.sources import KNOWN_DOWNLOADS
 from qa_dist.data.questions import format_missing_answers
-from qa_dist.data.sources import KNOWN_DOWNLOADS
-from qa_dist.data.training_set import TrainingSet
-from qa_dist.data.vectors import MISSING, VectorStore
+from qa_dist.data.store.cache import open_vectors
+from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.errors import InputError
 
 MAX_NOT_FOUND_FRACTION = 0.1

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from qa_dist.config.schema import ModelConfig
-from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import RecurrentLayer, Text, build_dropout, mask_logits, masked_softmax
+from qa_dist.model.ops.int16 import Linear
 
 
 class Attention(nn.Module):
@@ -105,7 +105,7 @@ class Coattention(Attention):
         size = config.coattention_size or 2 * self.size
         self.width = 2 * size
         self.projection = Linear(self.size, self.size)
-        # With random initialisation, attention takes epochs to align identical tokens.
+        # With random initialization, attention takes epochs to align identical tokens.
         nn.init.eye_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
         self.sentinels = nn.Parameter(torch.randn(2, self.size) / self.size**0.5)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from qa_dist.config.plugins import list_plugins
 from qa_dist.config.schema import ModelConfig
-from qa_dist.data import vocabulary as vocab
-from qa_dist.data.batch_plans import plan_evaluation
-from qa_dist.data.corpus import Corpus, Indices
-from qa_dist.data.vectors import MISSING, VectorStore, compute_hashed_vectors
-from qa_dist.data.windows import TokenBounds, Windows, WindowShape
-from qa_dist.model.padding import get_targets, round_geometrically, round_up
-from qa_dist.model.transfer import Arrays, Tensors, upload_arrays
+from qa_dist.data.encoding.corpus import Corpus, Indices
+from qa_dist.data.encoding.vectors import MISSING, VectorStore, compute_hashed_vectors
+from qa_dist.data.examples import vocabulary as vocab
+from qa_dist.data.examples.batch_plans import plan_evaluation
+from qa_dist.data.examples.windows import TokenBounds, Windows, WindowShape
+from qa_dist.model.core.padding import get_targets, round_geometrically, round_up
+from qa_dist.model.core.transfer import Arrays, Tensors, upload_arrays
 
 WORD_CHARS = 16
 _CPU_INFERENCE_TOKENS = 12_000  # a larger batch would not fit in the cache
@@ -94,7 +94,7 @@ class WordFeaturizer:
         return self.build_batch(upload_arrays(indices, self.device))
 
     def compute_indices(
-        self, examples: Indices, for_inference: bool = False, few_shapes: bool = False
+        self, examples: Indices, for_inference: bool = False, pad_to_bucket: bool = False
     ) -> Arrays:
         corpus = self.corpus
         windows = self.windows
@@ -112,7 +112,7 @@ class WordFeaturizer:
         question_lengths = np.maximum(question_bounds.lengths + self.slot, 1)
         passage_width = round_up(passage_lengths.max(), _PASSAGE_MULTIPLE)
         question_width = round_up(question_lengths.max(), _QUESTION_MULTIPLE)
-        if few_shapes:
+        if pad_to_bucket:
             passage_width = round_geometrically(passage_width, sizes_per_doubling=4, minimum=64)
             question_width = round_geometrically(question_width, sizes_per_doubling=1, minimum=32)
         passages = self._pad_texts(corpus.passages.values, passage_bounds, passage_width)
@@ -124,7 +124,7 @@ class WordFeaturizer:
         local_index = np.empty(len(is_used), np.int64)
         local_index[words] = np.arange(len(words))
         word_count = round_up(len(words), _WORD_MULTIPLE)
-        if few_shapes:  # usually under a third of the tokens are distinct
+        if pad_to_bucket:  # usually under a third of the tokens are distinct
             third = round_up((passages.size + questions.size) // 3, _WORD_MULTIPLE)
             word_count = round_up(word_count, third)
         return indices | {

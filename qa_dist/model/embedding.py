@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from qa_dist.config.schema import ModelConfig
-from qa_dist.data import vocabulary as vocab
+from qa_dist.data.examples import vocabulary as vocab
 from qa_dist.model.batches import Batch
-from qa_dist.model.int16 import Linear
 from qa_dist.model.kernels import CPU_KERNEL_SETTINGS
 from qa_dist.model.layers import build_dropout
+from qa_dist.model.ops.int16 import Linear
 
 _SHAPE_WIDTH = 7
 

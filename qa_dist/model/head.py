@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from qa_dist.config.schema import ModelConfig
-from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import RecurrentLayer
+from qa_dist.model.ops.int16 import Linear
 
 
 class Head(nn.Module):

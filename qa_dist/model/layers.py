@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qa_dist.config.schema import ModelConfig
-from qa_dist.model.dropout import Dropout
-from qa_dist.model.recurrence import BiRNN
+from qa_dist.model.ops.dropout import Dropout
+from qa_dist.model.ops.recurrence import BiRNN
 
 
 class Text(NamedTuple):

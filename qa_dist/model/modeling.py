@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from qa_dist.config.plugins import load_part
 from qa_dist.config.schema import ModelConfig
-from qa_dist.model.dropout import Dropout
-from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import RecurrentLayer, Text, masked_softmax
+from qa_dist.model.ops.dropout import Dropout
+from qa_dist.model.ops.int16 import Linear
 
 
 class SelfAttention(nn.Module):

@@ -4,12 +4,12 @@ from torch import Tensor, nn
 
 from qa_dist.config.plugins import load_part
 from qa_dist.config.schema import ModelConfig
-from qa_dist.data.vocabulary import Vocabulary
+from qa_dist.data.examples.vocabulary import Vocabulary
 from qa_dist.model.batches import Batch
-from qa_dist.model.dropout import Dropout
 from qa_dist.model.embedding import CharCNN
 from qa_dist.model.layers import Text, build_dropout, mask_logits
-from qa_dist.model.recurrence import BiRNN
+from qa_dist.model.ops.dropout import Dropout
+from qa_dist.model.ops.recurrence import BiRNN
 from qa_dist.model.verifier import Verifier
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from qa_dist.config.schema import ModelConfig
-from qa_dist.model.dropout import Dropout
-from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import Text, masked_softmax
+from qa_dist.model.ops.dropout import Dropout
+from qa_dist.model.ops.int16 import Linear
 
 
 class Verifier(nn.Module):

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from qa_dist.data.corpus import Corpus
-from qa_dist.data.encoded_file import EncodedFile
-from qa_dist.data.tokens import TOKENISERS, Tokeniser
-from qa_dist.data.vectors import VectorStore
+from qa_dist.data.encoding.corpus import Corpus
+from qa_dist.data.encoding.tokens import TOKENIZERS, Tokenizer
+from qa_dist.data.encoding.vectors import VectorStore
+from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.model.batches import Batch, WordFeaturizer
-from qa_dist.model.decoding import Spans
+from qa_dist.model.core.decoding import Spans
+from qa_dist.model.core.span_model import SpanModel
 from qa_dist.model.network import build_network
-from qa_dist.model.span_model import SpanModel
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class WordModel(SpanModel):
         return self.can_abstain
 
     @property
-    def tokeniser(self) -> Tokeniser:
-        return TOKENISERS[self.vocabulary.tokens]
+    def tokenizer(self) -> Tokenizer:
+        return TOKENIZERS[self.vocabulary.tokens]
 
     def build_network(self) -> nn.Module:
         return build_network(self.config, self.vocabulary, self.kernels)

@@ -128,7 +128,7 @@ def summarize_models(configs: list[ModelConfig]) -> dict[ModelConfig, ModelSumma
     if not distinct:
         return {}
     process = subprocess.run(
-        [sys.executable, "-m", "qa_dist.model.summary"],
+        [sys.executable, "-m", "qa_dist.model.serving.summary"],
         input=json.dumps([config.model_dump() for config in distinct]),
         capture_output=True,
         text=True,

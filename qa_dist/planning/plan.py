@@ -9,8 +9,8 @@ from qa_dist.config.code import hash_training_code
 from qa_dist.config.schema import ModelConfig
 from qa_dist.config.settings import build_config
 from qa_dist.config.site import Site
-from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.data.prepare import Log, prepare_datasets
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.errors import InputError
 from qa_dist.planning.claims import resolve_claims
 from qa_dist.planning.effective_settings import check_axes, hash_experiment, list_effective_keys

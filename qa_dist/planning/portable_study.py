@@ -23,9 +23,9 @@ from qa_dist.config.settings import (
     resolve_data_path,
 )
 from qa_dist.config.site import Site
-from qa_dist.data.encoded_file import EncodedFile
+from qa_dist.data.formats.sources import is_known_name, resolve_directory
 from qa_dist.data.shards import find_dataset
-from qa_dist.data.sources import is_known_name, resolve_directory
+from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.planning.grid_file import GridFile
 from qa_dist.sweep.publication import (
     PUBLIC_CLUSTER_KEYS,

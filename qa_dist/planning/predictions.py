@@ -6,10 +6,10 @@ from functools import cache, cached_property
 from itertools import chain
 
 from qa_dist.config.site import Site
-from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_scored_sets
+from qa_dist.data.formats.sources import find_source
 from qa_dist.data.prepare import Log
 from qa_dist.data.questions import read_predictions
-from qa_dist.data.sources import find_source
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData, get_scored_sets
 from qa_dist.errors import InputError, format_suggestion
 from qa_dist.storage import hash_value
 from qa_dist.sweep.manifest import Configuration

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config
-from qa_dist.data.encoded_file import PreparedData, is_test_role
+from qa_dist.data.store.encoded_file import PreparedData, is_test_role
 from qa_dist.planning.seeds import select_next_seed_counts
 from qa_dist.planning.tuning import plan_rungs, rank_trials
 from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation

@@ -17,8 +17,8 @@ import yaml
 
 from qa_dist.config.code import list_source_files
 from qa_dist.config.site import Site
-from qa_dist.data.encoded_file import EncodedFile
-from qa_dist.data.sources import is_known_name
+from qa_dist.data.formats.sources import is_known_name
+from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.errors import InputError
 from qa_dist.report.page import write_report
 from qa_dist.results.leaderboard import refresh_leaderboard

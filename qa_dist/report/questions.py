@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qa_dist.data.corpus import Corpus
+from qa_dist.data.encoding.corpus import Corpus
 from qa_dist.results.ranking import Entry
 
 _QUESTION_WORD = re.compile(r"\b(what|who|when|where|which|why|how)(?:m|se)?\b", re.IGNORECASE)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas
 
-from qa_dist.data.corpus import Corpus
+from qa_dist.data.encoding.corpus import Corpus
 from qa_dist.errors import InputError
 from qa_dist.results.leaderboard import Leaderboard
 from qa_dist.results.ranking import Entry, group_entries

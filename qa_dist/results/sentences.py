@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from qa_dist.data.sources import is_substitute_file
+from qa_dist.data.formats.sources import is_substitute_file
 from qa_dist.results.tables import Row
 
 if TYPE_CHECKING:

@@ -114,7 +114,7 @@ def read_dev_evaluation(run: RunDirectory, result: RunResult) -> Evaluation:
 
 def write_evaluation(directory: Path, answers: ScoredAnswers, has_answers: bool) -> Scores | None:
     """Write the answers and then scores.json, which marks the evaluation as finished."""
-    scores = answers.summarise_scores() if has_answers else None
+    scores = answers.summarize_scores() if has_answers else None
     write_answer_files(directory, answers, has_answers)
     EvaluationResult(scores=scores, code=hash_training_code()).write(directory / SCORES)
     return scores

@@ -7,9 +7,9 @@ from qa_dist.config.plugins import find_plugin_source, list_plugins
 from qa_dist.config.schema import FORMAT_1_SETTINGS, Config
 from qa_dist.config.settings import build_config
 from qa_dist.config.site import Site
-from qa_dist.data.cache import encode_format_1_questions
-from qa_dist.data.encoded_file import PreparedData
 from qa_dist.data.shards import find_dataset
+from qa_dist.data.store.cache import encode_format_1_questions
+from qa_dist.data.store.encoded_file import PreparedData
 from qa_dist.runs.identity import Identity, compute_identity, get_run_id_settings, hash_inputs
 from qa_dist.runs.run_directory import RunSpec
 

@@ -14,7 +14,7 @@ from pydantic import Field
 from qa_dist.config.plugin_files import hash_plugin
 from qa_dist.config.plugins import find_plugin_sources, list_option_values, list_plugins
 from qa_dist.config.schema import Config, ModelConfig, Settings, is_file_key
-from qa_dist.data.encoded_file import PreparedData
+from qa_dist.data.store.encoded_file import PreparedData
 from qa_dist.storage import Record, hash_file, hash_value
 
 _HASH_LENGTH = 10

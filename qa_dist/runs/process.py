@@ -98,7 +98,7 @@ def _read_deepspeed_config(path: Path) -> Settings:
     if unsupported_keys := [*tree, *zero_settings]:
         raise InputError(
             f"{path}: {unsupported_keys[0]!r} is not supported; the file gives the ZeRO stage, "
-            "and train.* settings give precision, clipping, batch size and optimiser"
+            "and train.* settings give precision, clipping, batch size and optimizer"
         )
     return {"train.zero_stage": stage}
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from qa_dist.data.encoded_file import EncodedFile, PreparedData
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
 from qa_dist.runs.identity import Identity
 from qa_dist.storage import Record
 

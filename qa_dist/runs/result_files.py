@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.runs import evaluations
 from qa_dist.runs.records import RunManifest, RunResult, Scores, TrainingSummary
 from qa_dist.runs.run_directory import RunDirectory
@@ -20,7 +20,7 @@ def write_result_files(
     summary: TrainingSummary,
 ) -> RunResult:
     manifest = RunManifest.read(run.manifest_file)
-    fields = dev.summarise_scores().model_dump() | summary.model_dump()
+    fields = dev.summarize_scores().model_dump() | summary.model_dump()
     evaluations.write_answer_files(run.path, dev)
     if cross_fit:
         _, question_counts = evaluations.sum_by_passage(dev)
@@ -41,7 +41,7 @@ def write_test_set_files(
     if result and name == "test" and "test" in result.data:
         write_text(run.test_predictions_file, json.dumps(answers.get_predictions()))
         if file.has_answers:
-            scores = answers.summarise_scores()
+            scores = answers.summarize_scores()
             fields = {"test_em": scores.em, "test_f1": scores.f1, "test_avna": scores.avna}
             run.write_result(result.model_copy(update=fields))
     directory = run.get_evaluation_directory(file.comparison_key)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qa_dist.config.schema import FORMAT_1_SETTINGS, Config
 from qa_dist.config.settings import build_config, dump_config, flatten_settings, read_yaml
-from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_test_sets
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.runs.identity import Identity
 from qa_dist.runs.records import (
     EvaluationRequest,

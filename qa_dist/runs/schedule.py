@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from qa_dist.config.schema import Config, DataConfig, TrainConfig
-from qa_dist.data.batch_plans import plan_epoch
-from qa_dist.data.corpus import Indices
-from qa_dist.data.encoded_file import PreparedData
-from qa_dist.data.training_set import open_training_set
+from qa_dist.data.encoding.corpus import Indices
+from qa_dist.data.examples.batch_plans import plan_epoch
+from qa_dist.data.examples.training_set import open_training_set
+from qa_dist.data.store.encoded_file import PreparedData
 from qa_dist.errors import InputError
 
 _AUTO_WARMUP_FRACTION = 0.1

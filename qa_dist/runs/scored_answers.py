@@ -5,11 +5,11 @@ from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
-from qa_dist.data.corpus import Corpus
-from qa_dist.data.layouts import remove_sentinel
-from qa_dist.data.outcomes import OUTCOME
+from qa_dist.data.encoding.corpus import Corpus
+from qa_dist.data.examples.outcomes import PREDICTION
+from qa_dist.data.formats.layouts import remove_sentinel
 from qa_dist.runs.records import Scores
-from qa_dist.scoring.metrics import SCORERS, Score, summarise_official_scores
+from qa_dist.scoring.metrics import SCORERS, Score, summarize_official_scores
 
 
 class AnswerKey:
@@ -33,7 +33,7 @@ class AnswerKey:
 @dataclass
 class ScoredAnswers:
     key: AnswerKey
-    outcomes: np.ndarray  # of data.outcomes.OUTCOME
+    outcomes: np.ndarray  # of data.outcomes.PREDICTION
 
     @cached_property
     def spans(self) -> list[tuple[int, int, int]]:
@@ -50,9 +50,9 @@ class ScoredAnswers:
         key = self.key
         return {key.get_record(span[0]).id: key.corpus.get_span_text(*span) for span in self.spans}
 
-    def summarise_scores(self) -> Scores:
+    def summarize_scores(self) -> Scores:
         scores = list(filter(None, self.scores))
-        official = summarise_official_scores(scores)
+        official = summarize_official_scores(scores)
         losses = self.outcomes["nll"][~np.isnan(self.outcomes["nll"])]
         return Scores(
             em=official["exact"],
@@ -74,7 +74,7 @@ class ScoredPredictions(ScoredAnswers):
 
     @classmethod
     def from_texts(cls, key: AnswerKey, predictions: dict[str, str]) -> "ScoredPredictions":
-        outcomes = np.zeros(len(key.corpus), OUTCOME)
+        outcomes = np.zeros(len(key.corpus), PREDICTION)
         outcomes["example"] = np.arange(len(outcomes))
         outcomes["probability"] = outcomes["no_answer_probability"] = outcomes["nll"] = np.nan
         texts = [predictions.get(key.get_record(index).id) for index in range(len(outcomes))]

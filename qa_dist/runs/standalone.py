@@ -6,7 +6,7 @@ from pathlib import Path
 from qa_dist.config.schema import Config, Settings
 from qa_dist.config.settings import build_config
 from qa_dist.config.site import Site
-from qa_dist.data.encoded_file import PreparedData
+from qa_dist.data.store.encoded_file import PreparedData
 from qa_dist.errors import InputError
 from qa_dist.runs.evaluations import ANSWER_FILES
 from qa_dist.runs.format_1 import SpecResolver

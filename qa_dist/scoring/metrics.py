@@ -45,18 +45,18 @@ def _count_longest_shared_run(predicted: Sequence[str], reference: Sequence[str]
 
 @dataclass(frozen=True)
 class Scorer:
-    normalise: Callable[[str], list[str]]  # into the words that exact match compares
+    normalize: Callable[[str], list[str]]  # into the words that exact match compares
     split_words: Callable[[list[str]], Sequence[str]] = list  # into the tokens that F1 counts
     count_overlap: Callable[[Sequence[str], Sequence[str]], int] = _count_shared_tokens
-    # Of gold answers that normalise to nothing, such as ".". Only SQuAD 2.0's script ignores them.
+    # Of gold answers that normalize to nothing, such as ".". Only SQuAD 2.0's script ignores them.
     ignores_empty_golds: bool = False
 
     def score_answer(self, prediction: str | None, golds: Sequence[str]) -> Score:
         """Return the best score against any gold answer. None denotes a missing prediction."""
         if prediction is None:
             return Score(0, 0, bool(golds), False)
-        predicted = self.normalise(prediction)
-        references = list(map(self.normalise, set(golds)))
+        predicted = self.normalize(prediction)
+        references = list(map(self.normalize, set(golds)))
         if self.ignores_empty_golds:
             references = list(filter(None, references))
         exact = predicted in (references or [[]])
@@ -74,19 +74,19 @@ class Scorer:
         return 2 * self.count_overlap(predicted, reference) / (len(predicted) + len(reference))
 
 
-def _normalise_squad(text: str) -> list[str]:
+def _normalize_squad(text: str) -> list[str]:
     return _ENGLISH_ARTICLES.sub(" ", text.lower().translate(_ASCII_PUNCTUATION)).split()
 
 
-def _normalise_korquad(text: str) -> list[str]:
+def _normalize_korquad(text: str) -> list[str]:
     return text.translate(_KORQUAD_SEPARATORS).lower().translate(_ASCII_PUNCTUATION).split()
 
 
-def _normalise_jsquad(text: str) -> list[str]:
+def _normalize_jsquad(text: str) -> list[str]:
     return text.lower().rstrip("。").split()
 
 
-def _normalise_cmrc(text: str) -> list[str]:
+def _normalize_cmrc(text: str) -> list[str]:
     """Return the Han characters and the runs between them, whose spaces count for exact match."""
     return _CMRC_SEGMENT.findall(text.lower().strip().translate(_CMRC_PUNCTUATION))
 
@@ -102,31 +102,31 @@ def _remove_case_and_punctuation(text: str) -> str:
     return _ANY_PUNCTUATION.sub("", text.lower().translate(_ASCII_PUNCTUATION))
 
 
-def _normalise_characters(text: str) -> list[str]:
+def _normalize_characters(text: str) -> list[str]:
     return list("".join(_remove_case_and_punctuation(text).split()))
 
 
 def _build_mlqa_scorer(language: str) -> Scorer:
-    def normalise(text: str) -> list[str]:
+    def normalize(text: str) -> list[str]:
         text = _remove_case_and_punctuation(text)
         if articles := _MLQA_ARTICLES[language]:
             text = re.sub(articles, " ", text)
         return _CHINESE_TOKEN.findall(text) if language == "zh" else text.split()
 
-    return Scorer(normalise)
+    return Scorer(normalize)
 
 
 SCORERS = {
-    "squad": Scorer(_normalise_squad, ignores_empty_golds=True),
-    "korquad": Scorer(_normalise_korquad, split_words="".join),
-    "jsquad": Scorer(_normalise_jsquad, split_words=" ".join),
-    "cmrc": Scorer(_normalise_cmrc, _split_cmrc_segments, _count_longest_shared_run),
+    "squad": Scorer(_normalize_squad, ignores_empty_golds=True),
+    "korquad": Scorer(_normalize_korquad, split_words="".join),
+    "jsquad": Scorer(_normalize_jsquad, split_words=" ".join),
+    "cmrc": Scorer(_normalize_cmrc, _split_cmrc_segments, _count_longest_shared_run),
     **{f"mlqa-{language}": _build_mlqa_scorer(language) for language in _MLQA_ARTICLES},
-    "characters": Scorer(_normalise_characters),  # for other scripts without spaces
+    "characters": Scorer(_normalize_characters),  # for other scripts without spaces
 }
 
 
-def summarise_official_scores(scores: Sequence[Score]) -> dict[str, float]:
+def summarize_official_scores(scores: Sequence[Score]) -> dict[str, float]:
     """Return SQuAD 2.0's keys, and AvNA where some questions are unanswerable."""
     summary: dict[str, float] = {}
     for prefix, group in (

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from qa_dist.config.site import Site
-from qa_dist.data.cache import encode_questions, encode_vectors
-from qa_dist.data.corpus import Corpus
-from qa_dist.data.encoded_file import EncodedFile, PreparedData, get_scored_sets, is_test_role
+from qa_dist.data.encoding.corpus import Corpus
+from qa_dist.data.formats.sources import Source
 from qa_dist.data.shards import find_dataset
-from qa_dist.data.sources import Source
+from qa_dist.data.store.cache import encode_questions, encode_vectors
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData, get_scored_sets, is_test_role
 from qa_dist.errors import InputError
 from qa_dist.storage import (
     CorruptFileError,

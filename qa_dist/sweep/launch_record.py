@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from qa_dist.data.encoded_file import EncodedFile
+from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.storage import Record, RelativePath, hash_file
 
 # It has the listed version of a file whose own path holds the user's working copy.

@@ -11,10 +11,10 @@ from qa_dist.errors import RunError
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, parse_checkpoint_step
 from qa_dist.storage import Record, hash_file, remove_atomically, write_atomically
-from qa_dist.training.backends import Backend
-from qa_dist.training.deepspeed_step import count_shards
-from qa_dist.training.state import TrainingState, copy_weights_to_host
-from qa_dist.training.step import Step
+from qa_dist.training.steps.backends import Backend
+from qa_dist.training.steps.deepspeed_step import count_shards
+from qa_dist.training.steps.state import TrainingState, copy_weights_to_host
+from qa_dist.training.steps.step import Step
 
 
 class CheckpointManifest(Record):

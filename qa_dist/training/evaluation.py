@@ -4,14 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from qa_dist.data.corpus import Indices
-from qa_dist.data.outcomes import choose_answers
+from qa_dist.data.encoding.corpus import Indices
+from qa_dist.data.examples.outcomes import choose_answers
 from qa_dist.errors import DivergenceError
-from qa_dist.model.inference import Predictor
-from qa_dist.model.transfer import Tensors
+from qa_dist.model.core.transfer import Tensors
+from qa_dist.model.serving.inference import Predictor
 from qa_dist.runs.scored_answers import AnswerKey, ScoredAnswers
 from qa_dist.runs.signals import Interrupted, StopRequest
-from qa_dist.training.backends import Backend
+from qa_dist.training.steps.backends import Backend
 
 
 class Evaluator:

@@ -2,14 +2,14 @@
 
 import sys
 
-from qa_dist.model.factory import load_model
-from qa_dist.model.inference import Predictor
+from qa_dist.model.serving.factory import load_model
+from qa_dist.model.serving.inference import Predictor
 from qa_dist.runs.result_files import write_test_set_files
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import StopRequest
-from qa_dist.training.backends import Backend
 from qa_dist.training.evaluation import Evaluator
-from qa_dist.training.trackers import Trackers
+from qa_dist.training.reporting.trackers import Trackers
+from qa_dist.training.steps.backends import Backend
 
 
 def evaluate_pending_sets(run: RunDirectory, backend: Backend, stop: StopRequest) -> None:

@@ -3,20 +3,20 @@
 import numpy as np
 import torch
 
-from qa_dist.data.encoded_file import PreparedData
-from qa_dist.data.outcomes import OUTCOME
-from qa_dist.model.inference import Predictor
-from qa_dist.model.interface import Featurizer
+from qa_dist.data.examples.outcomes import PREDICTION
+from qa_dist.data.store.encoded_file import PreparedData
+from qa_dist.model.core.interface import Featurizer
+from qa_dist.model.serving.inference import Predictor
 from qa_dist.runs.evaluations import sum_by_passage
 from qa_dist.runs.records import Scores
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.scored_answers import ScoredAnswers
 from qa_dist.runs.signals import StopRequest
 from qa_dist.scoring.cross_fit import CrossFit, update_cross_fit
-from qa_dist.training.backends import Backend
 from qa_dist.training.evaluation import Evaluator
-from qa_dist.training.state import TrainingState, copy_weights_to_host
-from qa_dist.training.step import Step
+from qa_dist.training.steps.backends import Backend
+from qa_dist.training.steps.state import TrainingState, copy_weights_to_host
+from qa_dist.training.steps.step import Step
 
 TRAIN_SAMPLE_SIZE = 500  # training questions scored at each evaluation, to show overfitting
 
@@ -51,8 +51,8 @@ class ModelSelector:
         if not step.config.ema:
             step.averaged.load_state_dict(step.network.state_dict())
         dev = self.dev_evaluator.evaluate(stop)
-        train_scores = self.train_evaluator.evaluate(stop).summarise_scores()
-        dev_scores = dev.summarise_scores()
+        train_scores = self.train_evaluator.evaluate(stop).summarize_scores()
+        dev_scores = dev.summarize_scores()
 
         if state.cross_fit or state.best_outcomes is None:
             passage_sums, _ = sum_by_passage(dev)
@@ -75,7 +75,9 @@ class ModelSelector:
 
     def get_best_dev_answers(self) -> ScoredAnswers:
         assert self.state.best_outcomes is not None
-        return ScoredAnswers(self.dev_evaluator.key, self.state.best_outcomes.numpy().view(OUTCOME))
+        return ScoredAnswers(
+            self.dev_evaluator.key, self.state.best_outcomes.numpy().view(PREDICTION)
+        )
 
     def save_best_model(self) -> None:
         if self.backend.rank == 0:

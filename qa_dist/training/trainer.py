@@ -8,17 +8,17 @@ import torch
 from qa_dist.config.checks import get_small_batch_warning
 from qa_dist.config.code import hash_training_code
 from qa_dist.errors import DivergenceError
-from qa_dist.model.saved import copy_plugin_sources
+from qa_dist.model.core.saved import copy_plugin_sources
 from qa_dist.runs.records import MetricsLine, TrainingSummary
 from qa_dist.runs.result_files import write_result_files
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import Interrupted, StopRequest
-from qa_dist.training import gpu_path
-from qa_dist.training.backends import Backend
 from qa_dist.training.checkpoints import Checkpointer
-from qa_dist.training.metrics import MetricsRecorder
-from qa_dist.training.monitor import MainMonitor, Monitor
+from qa_dist.training.probe import gpu_path
+from qa_dist.training.reporting.metrics import MetricsRecorder
+from qa_dist.training.reporting.monitor import MainMonitor, Monitor
 from qa_dist.training.selection import ModelSelector
+from qa_dist.training.steps.backends import Backend
 
 GPU_STEPS_BETWEEN_READS = 25  # reading a loss makes the host wait for the device
 

@@ -17,12 +17,12 @@ from qa_dist.runs.lease import Lease
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.signals import ExitStatus, Interrupted, StopRequest
 from qa_dist.storage import guard_writes, hold_lock, remove_staging_paths
-from qa_dist.training.backends import BACKENDS, Backend, uses_gpu
 from qa_dist.training.exits import run_and_exit
-from qa_dist.training.gpu_checks import configure_gpu
-from qa_dist.training.gpu_path import ProbeResults, probe_gpu
-from qa_dist.training.gpu_support import check_gpu_support, check_gpu_vendor
 from qa_dist.training.pending_sets import evaluate_pending_sets
+from qa_dist.training.probe.gpu_checks import configure_gpu
+from qa_dist.training.probe.gpu_path import ProbeResults, probe_gpu
+from qa_dist.training.probe.gpu_support import check_gpu_support, check_gpu_vendor
+from qa_dist.training.steps.backends import BACKENDS, Backend, uses_gpu
 from qa_dist.training.trainer import Trainer
 from qa_dist.training.watchdog import start_watchdog
 
@@ -38,7 +38,7 @@ def start_backend(spec: RunSpec) -> tuple[Backend, ProbeResults]:
     torch.set_flush_denormal(True)
     if uses_gpu():
         check_gpu_vendor()
-        # Before CUDA is initialised, which reads the allocator's settings.
+        # Before CUDA is initialized, which reads the allocator's settings.
         configure_gpu(is_strict=spec.config.model.family.needs_strict_determinism)
     check_gpu_support()
     probe_results = {}

@@ -14,6 +14,7 @@ from numpy import ndarray as Array
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qa_dist.model.core.padding import round_up
 from qa_dist.model.kernels import RecurrenceKernel
 from qa_dist.model.kernels.cpu_tiles import (
     WORD_MULTIPLE,
@@ -38,7 +39,6 @@ from qa_dist.model.kernels.simd import (
     store,
     uniform,
 )
-from qa_dist.model.padding import round_up
 
 _GROUP_SIZE = 16  # sequences that one task processes together
 _Weights = tuple[Array, Array]  # one direction's panels, and in int16 the scales of their columns

@@ -12,7 +12,7 @@ import torch
 from numpy import ndarray as Array
 from torch import Tensor
 
-from qa_dist.data.vocabulary import PADDING_CHAR
+from qa_dist.data.examples.vocabulary import PADDING_CHAR
 from qa_dist.model.kernels.cpu_tiles import to_numpy
 
 _jit = numba.njit(cache=True)

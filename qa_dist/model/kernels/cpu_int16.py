@@ -11,6 +11,7 @@ import torch
 from numpy import ndarray as Array
 from torch import Tensor
 
+from qa_dist.model.core.padding import round_up
 from qa_dist.model.kernels.cpu_tiles import (
     WORD_MULTIPLE,
     claim_task,
@@ -23,7 +24,6 @@ from qa_dist.model.kernels.cpu_tiles import (
     to_numpy,
 )
 from qa_dist.model.kernels.simd import LANES, load, store
-from qa_dist.model.padding import round_up
 
 _MAX_CHUNK_SIZE = 400  # bounds the rounding error, and keeps both operands of a tile in L1
 _BLOCK_PANELS = 512 // LANES  # a task's part of the right operand, which stays in L2

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qa_dist.model.dropout import apply_dropout
+from qa_dist.model.ops.dropout import apply_dropout
 
 ATTENTION_BACKEND = "qa_dist"
 

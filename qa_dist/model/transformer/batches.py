@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qa_dist.data.batch_plans import plan_evaluation
-from qa_dist.data.corpus import Indices
-from qa_dist.data.pretrained import InputFormat
-from qa_dist.data.subwords import SubwordTokeniser
-from qa_dist.data.windows import TokenBounds, Windows
-from qa_dist.model.padding import get_targets, round_geometrically, round_up
-from qa_dist.model.transfer import Arrays, Tensors
+from qa_dist.data.encoding.corpus import Indices
+from qa_dist.data.encoding.subwords import SubwordTokenizer
+from qa_dist.data.examples.batch_plans import plan_evaluation
+from qa_dist.data.examples.windows import TokenBounds, Windows
+from qa_dist.data.store.pretrained import InputFormat
+from qa_dist.model.core.padding import get_targets, round_geometrically, round_up
+from qa_dist.model.core.transfer import Arrays, Tensors
 
 _INFERENCE_TOKENS = {"cpu": 2048, "cuda": 32_768}
 _LENGTH_MULTIPLES = {"cpu": 4, "cuda": 8}
@@ -43,28 +43,28 @@ class SubwordFeaturizer:
     def __init__(
         self,
         windows: Windows,
-        tokeniser: SubwordTokeniser,
+        tokenizer: SubwordTokenizer,
         input_format: InputFormat,
         device: torch.device,
     ) -> None:
         self.windows = windows
         self.device = device
-        self._template = tokeniser.get_pair_template()
-        self._padding_id = tokeniser.encoder_config.get("pad_token_id") or 0
+        self._template = tokenizer.get_pair_template()
+        self._padding_id = tokenizer.encoder_config.get("pad_token_id") or 0
         self._max_tokens = input_format.max_tokens
         self._has_type_ids = input_format.has_type_ids
         if self._has_type_ids is None:
-            self._has_type_ids = tokeniser.encoder_config.get("type_vocab_size", 0) > 1
+            self._has_type_ids = tokenizer.encoder_config.get("type_vocab_size", 0) > 1
         self._ids = np.array([int(word) for word in windows.corpus.words if word], np.int64)
 
     def compute_indices(
-        self, examples: Indices, for_inference: bool = False, few_shapes: bool = False
+        self, examples: Indices, for_inference: bool = False, pad_to_bucket: bool = False
     ) -> Arrays:
         corpus = self.windows.corpus
         (questions, passages) = self._get_bounds(examples)
         lengths = self._get_lengths(examples)
         width = round_up(lengths.max(), _LENGTH_MULTIPLES[self.device.type])
-        if few_shapes:
+        if pad_to_bucket:
             width = round_geometrically(width, sizes_per_doubling=8, minimum=64)
         positions = np.arange(min(width, self._max_tokens))
         tokens = np.full((len(examples), len(positions)), self._padding_id)

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qa_dist.data.corpus import Corpus
-from qa_dist.data.pretrained import RECORD_PATTERNS, WEIGHT_PATTERNS, InputFormat
-from qa_dist.data.subwords import SubwordTokeniser
-from qa_dist.data.windows import Windows, WindowShape
-from qa_dist.model.decoding import Spans
-from qa_dist.model.span_model import SpanModel
+from qa_dist.data.encoding.corpus import Corpus
+from qa_dist.data.encoding.subwords import SubwordTokenizer
+from qa_dist.data.examples.windows import Windows, WindowShape
+from qa_dist.data.store.pretrained import RECORD_PATTERNS, WEIGHT_PATTERNS, InputFormat
+from qa_dist.model.core.decoding import Spans
+from qa_dist.model.core.span_model import SpanModel
 from qa_dist.model.transformer.batches import SubwordBatch, SubwordFeaturizer
 from qa_dist.model.transformer.network import TransformerNetwork, build_encoder, read_encoder_config
 from qa_dist.storage import write_atomically
@@ -29,8 +29,8 @@ class TransformerModel(SpanModel):
     normalizes_windows = False  # as in the question-answering example of `transformers`
 
     @cached_property
-    def tokeniser(self) -> SubwordTokeniser:
-        return SubwordTokeniser(self.directory)
+    def tokenizer(self) -> SubwordTokenizer:
+        return SubwordTokenizer(self.directory)
 
     def build_network(self) -> TransformerNetwork:
         weights_directory = self.directory if self.has_pretrained_weights else None
@@ -39,7 +39,7 @@ class TransformerModel(SpanModel):
 
     def build_featurizer(self, corpus: Corpus, device: torch.device) -> SubwordFeaturizer:
         windows = Windows(corpus, WindowShape(*self.vocabulary.window_shape))
-        return SubwordFeaturizer(windows, self.tokeniser, self.input_format, device)
+        return SubwordFeaturizer(windows, self.tokenizer, self.input_format, device)
 
     def find_spans(self, outputs: Tensor, batch: SubwordBatch, count: int) -> Spans:
         return self._decode_spans(outputs, count, batch.is_blank.bool())

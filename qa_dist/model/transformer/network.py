@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qa_dist.model.dropout import Dropout
-from qa_dist.model.int16 import Linear
 from qa_dist.model.layers import mask_logits
+from qa_dist.model.ops.dropout import Dropout
+from qa_dist.model.ops.int16 import Linear
 from qa_dist.model.transformer.attention import ATTENTION_BACKEND
 from qa_dist.model.transformer.batches import SubwordBatch
 

@@ -1,0 +1,1 @@
+"""Turn questions and word vectors into arrays."""

@@ -1,0 +1,1 @@
+"""Derive a run's windows, vocabulary and batches from the encoded files."""

@@ -1,0 +1,1 @@
+"""Find users' files, and read their containers and layouts."""

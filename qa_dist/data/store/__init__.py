@@ -1,0 +1,1 @@
+"""Keep each encoded file and pretrained encoder once, in the cache."""

@@ -1,0 +1,1 @@
+"""PyTorch operations that run on our kernels where those are faster."""

@@ -1,0 +1,1 @@
+"""Create or load a model of any family, and predict with it."""

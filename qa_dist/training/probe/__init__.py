@@ -1,0 +1,1 @@
+"""Choose the fast paths that are correct on this GPU."""

@@ -1,0 +1,1 @@
+"""Report a run's progress: its metrics, its log and its trackers."""

@@ -1,0 +1,1 @@
+"""One optimizer step, under DDP or DeepSpeed."""

@@ -1,0 +1,112 @@
+"""The wheel, installed outside the checkout, and the manual's commands as a new user runs them."""
+
+import json
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from benchmarks.tiny_encoders import write_tiny_encoder
+from qa_dist.data.formats import synthetic
+from tests.helpers import ROOT, read_code_blocks, read_csv_rows, run_process
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def installed_cli(tmp_path_factory):
+    """A .pth file exposes this environment's dependencies, so that the test needs no network."""
+    directory = tmp_path_factory.mktemp("installed")
+    run_process(
+        sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", directory, ROOT
+    )
+    run_process(sys.executable, "-m", "venv", "--without-pip", directory / "env")
+    python = directory / "env/bin/python"
+    [wheel] = directory.glob("*.whl")
+    run_process(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel
+    )
+    [packages] = directory.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    module_path = run_process(
+        python, "-c", "import qa_dist; print(qa_dist.__file__)", cwd=directory
+    ).stdout
+    assert Path(module_path).is_relative_to(packages)
+    for name, module in (
+        ("accelerate", "accelerate.commands.accelerate_cli"),
+        ("torchrun", "torch.distributed.run"),
+    ):
+        python.with_name(name).write_text(f'#!/bin/sh\nexec {python} -m {module} "$@"\n')
+        python.with_name(name).chmod(0o755)
+    return directory / "env/bin/qa-dist"
+
+
+@pytest.fixture
+def run_script(installed_cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(installed_cli.parent), prepend=os.pathsep)
+    return lambda script, directory=tmp_path: (
+        run_process("bash", "-ec", script, cwd=directory).stdout
+    )
+
+
+def test_the_demo_runs_from_the_wheel_under_slurm(cluster, run_script, tmp_path):
+    settings = "train.max_steps=2 train.seed=1 model.attention=dot"
+    run_script(f"qa-dist sweep --grid demo --cluster slurm --site sandbox {settings}")
+    leaderboard = read_csv_rows(tmp_path / "sweeps/demo/leaderboard.csv")
+    assert [row["rank"] for row in leaderboard] == ["1", "2"]
+    assert (tmp_path / "sweeps/demo/report.html").exists()
+
+
+def test_readme_commands_run(run_script, tmp_path):
+    output = run_script("".join(read_code_blocks("README.md", "sh")) + "qa-dist --version")
+    leaderboard = read_csv_rows(tmp_path / "sweeps/depth/leaderboard.csv")
+    assert float(leaderboard[0]["f1"]) > 80
+    assert f"best run: {tmp_path}/sweeps/depth/{leaderboard[0]['best_run']}\n" in output
+    for text in ("synthetic", "A - B = +", '"text": "Oslo"', "qa-dist 0."):
+        assert text in output
+
+
+def test_the_commands_for_several_devices_run(run_script, tmp_path):
+    [script] = read_code_blocks("docs/training.md", "sh")
+    run_script(script.replace("\n", " train.max_steps=2\n"))
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("runs/*/result.json")]
+    assert {(each["backend"], each["world_size"]) for each in results} == {
+        ("ddp", 2),
+        ("deepspeed", 2),
+    }
+
+
+def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypatch):
+    """Generated data stands in for SQuAD and GloVe, and a tiny local encoder for MiniLM."""
+    names = {"train": "squad-1.1-train", "dev": "squad-1.1-dev", "vectors": "glove-6b-100d"}
+    files = {
+        name: str(synthetic.generate_file(f"synthetic-{role}")) for role, name in names.items()
+    }
+    (tmp_path / "site.yaml").write_text(json.dumps({"files": files}))
+    monkeypatch.setenv("QA_DIST_SITE", str(tmp_path / "site.yaml"))
+    setup, *steps = read_code_blocks("docs/tutorial.md", "sh")
+    run_script(setup.replace("make_inputs.py", "make_inputs.py 50"))
+    directory = tmp_path / "my-study"
+    write_tiny_encoder(directory / "sentence-transformers/all-MiniLM-L6-v2")
+    study = (directory / "study.yaml").read_text().replace("trials: 12", "trials: 1")
+    (directory / "study.yaml").write_text(study.replace("min: 3, max: 10", "min: 2, max: 2"))
+    trial = "study.yaml data.max_questions=64 train.epochs=1"
+    output = run_script("".join(steps).replace("study.yaml", trial), directory)
+
+    assert "The claim that mine is better than bidaf is" in output
+    leaderboard = read_csv_rows(directory / "sweeps/study/leaderboard.csv")
+    assert {row["name"] for row in leaderboard} == {"bidaf", "mine", "minilm", "overlap"}
+    assert all(row["short_f1"] and row["long_verdict"] for row in leaderboard)
+    assert len(read_csv_rows(directory / "sweeps/study/tuning.csv")) == 3
+    assert {"claims.pdf", "scores-long.svg"} <= {path.name for path in directory.glob("figures/*")}
+    assert "long F1" in (directory / "table.tex").read_text()
+    [usage] = read_code_blocks("docs/reports.md", "python")
+    (directory / "usage.py").write_text(usage.replace("SWEEP_DIR", "'sweeps/study'"))
+    assert "minilm" in run_script("python usage.py", directory)
+    rebuilt = run_script(
+        "python -m zipfile -e study.zip .; qa-dist leaderboard study --format csv", directory
+    )
+    assert rebuilt == (directory / "sweeps/study/leaderboard.csv").read_text()
+    assert (directory / "study/source/blocks.py").exists()
