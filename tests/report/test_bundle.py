@@ -148,12 +148,12 @@ def test_a_bundle_pins_a_hub_encoder_and_names_a_local_one(project, run_sweep, c
     write_grid(project, "transformer", f"{text}\nvariants: {json.dumps(variants)}")
     run_sweep()
     output = invoke_cli(capsys, "bundle", "sweep", "bundle", "--data", "--weights").out
-    assert f"missing source/inputs-1/{commit}" in output
+    assert f"missing source/inputs-2/{commit}" in output
     assert find_markers(project / "bundle") == set()
     grid = yaml.safe_load((project / "bundle/source/grid.yaml").read_text())
     assert grid["revisions"] == {"lab/encoder": commit}
 
-    shutil.copytree(encoder, project / "bundle/source/inputs-1" / commit)
+    shutil.copytree(encoder, project / "bundle/source/inputs-2" / commit)
     (repository / "refs/main").write_text("b" * 40)
     monkeypatch.setenv("QA_DIST_DATA", str(project / "other-cache"))
     names = [run.name for run in list_runs(project / "sweep")]

@@ -5,6 +5,7 @@ of its answers. Add one for each new format, and never rewrite an old one.
 """
 
 import json
+import sys
 from dataclasses import asdict
 
 import pytest
@@ -17,12 +18,15 @@ from tests.helpers import ROOT, invoke_cli, list_runs, read_csv_rows
 SWEEP = "sweep", "--grid", "grid.yaml", "--out", "sweep"
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+# The last also has a test set and a plug-in.
+@pytest.fixture(params=[*range(1, FORMAT + 1), "1-deepspeed"])
 def archive_directory(request, tmp_path, monkeypatch):
     helpers.run_process(
         "tar", "-xf", ROOT / f"tests/stored/format-{request.param}.tar.gz", cwd=tmp_path
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_attention", raising=False)
     return tmp_path
 
 
@@ -32,9 +36,8 @@ def test_stored_sweep_is_not_retrained_and_its_answers_are_unchanged(archive_dir
     assert "1 finished, 0 under way, 0 to start" in invoke_cli(capsys, *SWEEP).out
     assert {path: path.read_bytes() for path in stored_files} == stored_files
     [current_row] = read_csv_rows(archive_directory / "sweep/leaderboard.csv")
-    assert [current_row[key] for key in ("em", "f1", "nll")] == [
-        stored_row[key] for key in ("em", "f1", "nll")
-    ]
+    for column in ("em", "f1", "nll", "test_em", "test_f1"):
+        assert current_row.get(column, "") == stored_row.get(column, "")
 
     stored = json.loads((archive_directory / "answer.json").read_text())
     text = stored["answer"].pop("text")
