@@ -83,7 +83,7 @@ class _Probe:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(
             directory, trust_remote_code=False, padding_side="right"
         )
-        self.tokenizer = SubwordTokenizer(directory)
+        self.subword_tokenizer = SubwordTokenizer(directory)
         self.config = read_encoder_config(directory)
         self.missing_keys, self.unexpected_keys = _compare_checkpoint(directory, self.config)
         shallow_config = _limit_depth(self.config)
@@ -99,7 +99,7 @@ class _Probe:
         )
 
     def check_tokenizer(self) -> None:
-        if self.tokenizer.get_pair_template()[0][0] is None:
+        if self.subword_tokenizer.get_pair_template()[0][0] is None:
             raise InputError(
                 "its tokenizer puts no special token before the question, and that token has to "
                 "stand for 'no answer'; decoders and XLNet are not supported"
@@ -115,12 +115,12 @@ class _Probe:
     def build_trial(self, length: int) -> _Trial:
         passages = [_PASSAGE * length, _QUESTION]
         questions = [Question("", passage, _QUESTION, None) for passage in passages]
-        corpus = encode_corpus(questions, self.tokenizer)
+        corpus = encode_corpus(questions, self.subword_tokenizer)
         special_count = self.tokenizer.num_special_tokens_to_add(pair=True)
         window_size = length - len(corpus.questions[0]) - special_count
         windows = Windows(corpus, WindowShape(window_size, overlap=0))
         input_format = InputFormat(max_tokens=length, has_type_ids=self.has_type_ids)
-        featurizer = SubwordFeaturizer(windows, self.tokenizer, input_format, _CPU)
+        featurizer = SubwordFeaturizer(windows, self.subword_tokenizer, input_format, _CPU)
         indices = featurizer.compute_indices(np.array([0, len(windows) - 1]))
         batch = featurizer.build_batch(upload_arrays(indices, _CPU))
 
