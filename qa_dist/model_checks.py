@@ -20,6 +20,8 @@ from qa_dist.config.site import Site
 from qa_dist.data.encoding.corpus import Indices
 from qa_dist.data.formats.synthetic import generate_questions
 from qa_dist.data.prepare import prepare_data
+from qa_dist.model.core.interface import compute_training_losses
+from qa_dist.model.core.saved import copy_plugin_sources
 from qa_dist.model.core.transfer import Arrays, upload_arrays
 from qa_dist.model.ops.precision import resolve_precision, use_precision
 from qa_dist.model.serving.factory import create_model, load_model
@@ -27,6 +29,7 @@ from qa_dist.training.steps.state import copy_weights_to_host
 
 _TOLERANCE = 1e-3  # on log-probabilities in float32
 _OVERFIT_STEPS = 300
+_FROZEN_RATE_FACTOR = 10  # fewer weights must move further
 _OVERFIT_SHARE = 0.1  # of the first loss
 _LENGTH_NAMES = {  # of each padded array of a featurizer
     "passages": "passage_lengths",
@@ -173,6 +176,8 @@ class _ModelChecker:
             for name, parameter in parameters.items()
             if parameter.requires_grad and parameter.grad is None
         ]
+        if self.config.model.pretrained:  # a method may leave out the encoder's own head
+            unused = [name for name in unused if not name.startswith("model.")]
         if unused:
             raise _CheckError(f"no gradient reaches {', '.join(unused[:5])}")
         return "none"
@@ -195,6 +200,7 @@ class _ModelChecker:
 
     def check_overfitting(self) -> str:
         rate = self.config.model.family.overfitting_rate
+        rate *= _FROZEN_RATE_FACTOR if self.config.model.freezes_weights else 1
         optimizer = torch.optim.Adam(self.network.parameters(), rate, fused=True)
         losses = []
         for _ in range(_OVERFIT_STEPS):
@@ -210,6 +216,7 @@ class _ModelChecker:
 
     def check_saving(self) -> str:
         self.model.save(self.directory / "model", copy_weights_to_host(self.network), "fp32")
+        copy_plugin_sources(self.directory / "model", self.config.model)
         expected = self._predict(_SHORT_EXAMPLES)
         self.network = load_model(self.directory)[1].to(self.device)
         advice = "after loading; register every tensor as a parameter or a buffer"
@@ -253,7 +260,7 @@ class _ModelChecker:
         self.network.train(is_training or self.device.type == "cuda").zero_grad()
         with use_precision(self.network, self.device, precision):
             outputs = self.network(batch)
-        loss = self.model.compute_losses(outputs, batch).mean()
+            loss = compute_training_losses(self.model, self.network, outputs, batch).mean()
         loss.backward()
         return loss.item()
 

@@ -19,9 +19,9 @@ from qa_dist.config.plugins import load_settings
 from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site
 from qa_dist.data.prepare import prepare_data
+from qa_dist.runs.first_stages import resolve_config
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
-from qa_dist.runs.schedule import resolve_warmup
 from qa_dist.sweep.manifest import Configuration
 from qa_dist.sweep.run import Run
 from qa_dist.training import worker
@@ -95,7 +95,7 @@ class StopRequestStub:
 def build_spec(preset, *overrides, site=None):
     config = build_config(load_settings(str(preset), parse_overrides(overrides)))
     data = prepare_data(config, site or Site(), print)
-    config = resolve_warmup(config, data)
+    config = resolve_config(config, data)
     return RunSpec(config, data, compute_identity(config, data))
 
 

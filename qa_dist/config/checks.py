@@ -2,15 +2,24 @@
 
 from importlib.util import find_spec
 
+from qa_dist.config.families import HYBRID_FAMILY
 from qa_dist.config.plugins import check_parts, list_plugins
 from qa_dist.config.schema import Config, DataConfig, ModelConfig
 from qa_dist.errors import InputError
 
 MIN_EXAMPLES_PER_RANK = 16  # below this, a smaller per-rank batch does not shorten a step
+_ENCODER_KEYS = (
+    "model.hybrid",
+    "model.lora_rank",
+    "model.frozen_layers",
+    "train.head_lr",
+    "train.layer_lr_decay",
+)
 _RESERVED_SET_NAMES = ("train", "dev", "answerable", "unanswerable")
 
 
 def check_config(config: Config) -> None:
+    _check_encoder_settings(config)
     _check_model(config.model)
     _check_set_names(config.data)
     train = config.train
@@ -36,13 +45,26 @@ def check_config(config: Config) -> None:
 
 def _check_model(model: ModelConfig) -> None:
     check_parts(model)
-    plugins = list_plugins(model)
     if model.pretrained:
         _require_extra("model.pretrained", "transformers", "transformers")
-        for part, name in plugins.items():
-            raise InputError(
-                f"model.{part}={name!r} would be unused: model.pretrained has no parts"
-            )
+    if model.lora_rank:
+        _require_extra("model.lora_rank", "transformers", "peft")
+    family_key = "model.hybrid" if model.hybrid else "model.pretrained"
+    for part, name in list_plugins(model).items():
+        if part not in model.family.parts:
+            advice = "; set model.hybrid=true" if part in HYBRID_FAMILY.parts else ""
+            raise InputError(f"model.{part}={name!r} would be unused with {family_key}{advice}")
+    if model.hybrid and model.verifier:
+        raise InputError("model.verifier=true would be unused with model.hybrid")
+
+
+def _check_encoder_settings(config: Config) -> None:
+    settings = config.to_settings()
+    for key in _ENCODER_KEYS:
+        if settings[key] and not config.model.pretrained:
+            raise InputError(f"{key}={str(settings[key]).lower()} needs model.pretrained")
+    if config.model.hybrid and not config.train.epochs:
+        raise InputError("train.epochs=0 would score the random layers of model.hybrid=true")
 
 
 def _check_set_names(data: DataConfig) -> None:

@@ -17,7 +17,10 @@ _NEUTRAL_MODULES = {
     "data/formats": "sources synthetic",
     "data/store": "code_versions",
     "model/serving": "export reader summary",
-    "runs": "format_1 identity lease mps_clients process records run_directory signals standalone",
+    "runs": (
+        "first_stages format_1 identity lease mps_clients process records run_directory signals "
+        "standalone"
+    ),
     "scoring": "statistics verdicts",
     "training": "exits watchdog",
     "training/probe": "gpu_support isolation",

@@ -12,11 +12,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
-from qa_dist.config.families import ENCODER_FAMILY, WORD_FAMILY, Family
+from qa_dist.config.families import ENCODER_FAMILY, HYBRID_FAMILY, WORD_FAMILY, Family
 
 Settings = dict[str, Any]  # flat, under dotted keys: {"model.cell": "gru"}
+
+DEFAULT_DROPOUT = 0.2
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 SingleLine = Annotated[str, Field(pattern=r"^[^\r\n]*$")]  # a newline would end an #SBATCH line
@@ -60,8 +63,10 @@ class DataConfig(Section):
     tokens: Literal["auto", "words", "mixed", "characters"] = "auto"
     scoring: Scoring = "auto"
     max_questions: PositiveInt | None = None
+    sample_seed: Annotated[int, Field(ge=0, lt=2**32)] | Literal["train"] = 0
     long_examples: Literal["keep", "skip_rare", "skip"] = "keep"
     max_passage_tokens: PositiveInt | None = 400
+    window_overlap: PositiveInt | None = None
     max_question_tokens: PositiveInt | None = 50
     max_answer_tokens: PositiveInt | None = 30
 
@@ -75,6 +80,10 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     pretrained: str | None = None
+    init_from: str | None = None
+    hybrid: bool = False
+    lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
+    frozen_layers: NonNegativeInt = 0
     network: str = "bidaf"
     embedding: str = "words"
     encoder: str = "rnn"
@@ -92,7 +101,7 @@ class ModelConfig(Section):
     characters: bool = True
     char_size: PositiveInt = 64
     char_widths: Annotated[tuple[PositiveInt, ...], OneOrMore, Field(min_length=1)] = (5,)
-    dropout: Fraction = 0.2
+    dropout: Fraction | None = DEFAULT_DROPOUT  # None keeps a pretrained encoder's own
     dropout_on: Literal["scores", "inputs"] = "scores"
     max_span: PositiveInt | None = None
     no_answer_odds: PositiveFloat | None = None
@@ -104,9 +113,22 @@ class ModelConfig(Section):
     word_shape: bool = False
     tuned_words: NonNegativeInt = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_dropout(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("dropout") is None:
+            return fields | {"dropout": None if fields.get("pretrained") else DEFAULT_DROPOUT}
+        return fields
+
     @property
     def family(self) -> Family:
-        return ENCODER_FAMILY if self.pretrained else WORD_FAMILY
+        if not self.pretrained:
+            return WORD_FAMILY
+        return HYBRID_FAMILY if self.hybrid else ENCODER_FAMILY
+
+    @property
+    def freezes_weights(self) -> bool:
+        return bool(self.lora_rank or self.frozen_layers)
 
 
 class TrainConfig(Section):
@@ -117,9 +139,12 @@ class TrainConfig(Section):
     batch_size: PositiveInt = 64
     optimizer: Literal["adadelta", "adam", "adamw"] = "adadelta"
     lr: PositiveFloat = 0.5
+    head_lr: PositiveFloat | None = None
+    layer_lr_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     weight_decay: NonNegativeFloat = 0.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt | Literal["auto"] = 0
+    warmup_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     clip: NonNegativeFloat = 5.0
     ema: Fraction = 0.999
     eval_every: PositiveInt | None = 50_000
@@ -193,7 +218,14 @@ BUILTIN_PARTS = {
     "head": {"mlp": "MLPHead", "bidaf": "BiDAFHead"},
 }
 OPEN_SECTIONS = ("data.evals", "model.options")  # the user names their keys
-_FILE_KEYS = ("data.train", "data.dev", "data.test", "data.vectors", "model.pretrained")
+_FILE_KEYS = (
+    "data.train",
+    "data.dev",
+    "data.test",
+    "data.vectors",
+    "model.pretrained",
+    "model.init_from",
+)
 # Settings that format 1's files lack, with the values that describe its runs.
 FORMAT_1_SETTINGS = {"data.tokens": "words", "data.scoring": "squad", "data.long_examples": "skip"}
 
@@ -203,6 +235,13 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def sampled_data(self) -> DataConfig:
+        """Return `data` with a number for `sample_seed`."""
+        if self.data.sample_seed != "train":
+            return self.data
+        return self.data.model_copy(update={"sample_seed": self.train.seed % 2**32})
 
     def to_settings(self) -> Settings:
         tree = self.model_dump(mode="json")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qa_dist.config.schema import TrainConfig
+from qa_dist.config.schema import Config
 from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.data.store.pretrained import ProbeReport
 from qa_dist.errors import InputError
@@ -11,7 +11,9 @@ MAX_UNKNOWN_FRACTION = 0.5  # of the training passages' tokens
 _WARNING_UNKNOWN_FRACTION = 0.05
 
 
-def check_training(name: str, report: ProbeReport, train: TrainConfig) -> None:
+def check_training(name: str, report: ProbeReport, config: Config) -> None:
+    train = config.train
+    _check_layer_settings(name, report.layer_count, config)
     if report.new_head_keys and not train.epochs:
         raise InputError(
             f"model.pretrained={name!r}: its checkpoint lacks {', '.join(report.new_head_keys[:2])}"
@@ -23,6 +25,19 @@ def check_training(name: str, report: ProbeReport, train: TrainConfig) -> None:
                 f"model.pretrained={name!r} fails in {precision}, which train.precision="
                 f"{train.precision} allows ({error}); set train.precision=fp32"
             )
+
+
+def _check_layer_settings(name: str, layer_count: int, config: Config) -> None:
+    frozen_count = config.model.frozen_layers
+    if not layer_count and (frozen_count or config.train.layer_lr_decay):
+        key = "model.frozen_layers" if frozen_count else "train.layer_lr_decay"
+        raise InputError(f"{key} needs separate layers, but model.pretrained={name!r} shares them")
+    if frozen_count > layer_count:
+        raise InputError(
+            f"model.frozen_layers={frozen_count}: model.pretrained={name!r} has {layer_count}"
+        )
+    if config.model.lora_rank and frozen_count == layer_count > 0:
+        raise InputError(f"model.frozen_layers={frozen_count} leaves no layer for model.lora_rank")
 
 
 def check_unknown_tokens(

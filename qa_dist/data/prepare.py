@@ -54,7 +54,7 @@ def prepare_datasets(configs: Iterable[Config], site: Site, log: Log) -> list[Pr
         _, report = fetch_pretrained(name)
         for config in configs:
             if config.model.pretrained == name:
-                encoder_checks.check_training(name, report, config.train)
+                encoder_checks.check_training(name, report, config)
     prepared = {request: _prepare_files(request, site, log) for request in dict.fromkeys(requests)}
     return [prepared[request] for request in requests]
 

@@ -31,17 +31,30 @@ class Network(nn.Module):
         return mask_logits(passage.states.mT, passage.mask[:, None, :])
 
 
-class BiDAFNetwork(Network):
+class InteractionLayers(nn.Module):
+    """The parts that follow an encoder: the attention, the modeling layers and the head."""
+
+    def build_interaction_layers(self, config: ModelConfig) -> None:
+        self.attention = load_part("attention", config)(config)
+        self.modeling = load_part("modeling", config)(config, self.attention.width)
+        self.head = load_part("head", config)(config, self.attention.width, self.modeling.width)
+
+    def compute_logits(self, passage: Text, question: Text) -> tuple[Tensor, Tensor]:
+        """Return the logits (B, 2, N), and the output of the modeling layers."""
+        attended = self.attention(passage, question)
+        modeled = self.modeling(attended, passage, question)
+        scores = self.head(attended, modeled, passage.lengths)
+        return mask_logits(scores.mT, passage.mask[:, None, :]), modeled
+
+
+class BiDAFNetwork(Network, InteractionLayers):
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)
         self.embedding = load_part("embedding", config)(config, vocabulary)
         # Later RNNs need no input dropout: layer outputs and `a` have had dropout applied.
         self.drop_inputs = build_dropout("inputs", config)
         self.encoder = load_part("encoder", config)(config, self.embedding.width)
-        self.attention = load_part("attention", config)(config)
-        self.modeling = load_part("modeling", config)(config, self.attention.width)
-        widths = self.attention.width, self.modeling.width
-        self.head = load_part("head", config)(config, *widths)
+        self.build_interaction_layers(config)
         has_verifier = config.verifier and vocabulary.can_abstain
         self.verifier = Verifier(config, self.modeling.width) if has_verifier else None
 
@@ -54,17 +67,17 @@ class BiDAFNetwork(Network):
             lengths = lengths[batch.passage_of]
         passage = Text.of(c, lengths)
         question = Text.of(self.encoder(questions, batch.question_lengths), batch.question_lengths)
-
-        attended = self.attention(passage, question)
-        modeled = self.modeling(attended, passage, question)
-        scores = mask_logits(self.head(attended, modeled, lengths).mT, passage.mask[:, None, :])
+        scores, modeled = self.compute_logits(passage, question)
         if self.verifier:
             scores = self.verifier(scores, modeled, passage, question)
         return scores
 
 
 def build_network(config: ModelConfig, vocabulary: Vocabulary, kernels: str = "auto") -> nn.Module:
-    network = load_part("network", config)(config, vocabulary)
+    return set_kernels(load_part("network", config)(config, vocabulary), kernels)
+
+
+def set_kernels(network: nn.Module, kernels: str) -> nn.Module:
     for module in network.modules():
         if isinstance(module, BiRNN | CharCNN | Dropout):
             module.kernels = kernels

@@ -13,6 +13,7 @@ from qa_dist.data.encoding.vectors import VectorStore
 from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.model.batches import Batch, WordFeaturizer
 from qa_dist.model.core.decoding import Spans
+from qa_dist.model.core.saved import load_initial_weights
 from qa_dist.model.core.span_model import SpanModel
 from qa_dist.model.network import build_network
 
@@ -33,7 +34,10 @@ class WordModel(SpanModel):
         return TOKENIZERS[self.vocabulary.tokens]
 
     def build_network(self) -> nn.Module:
-        return build_network(self.config, self.vocabulary, self.kernels)
+        network = build_network(self.config, self.vocabulary, self.kernels)
+        if self.config.init_from:
+            load_initial_weights(network, Path(self.config.init_from))
+        return network
 
     def build_featurizer(self, corpus: Corpus, device: torch.device) -> WordFeaturizer:
         return WordFeaturizer(corpus, self.config, self.vocabulary, self.vectors, device)

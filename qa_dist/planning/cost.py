@@ -74,7 +74,9 @@ class CostEstimator:
 
     def estimate_cost(self, specs: list[RunSpec]) -> Cost:
         """Estimate the remaining work. Raise InputError for a model that cannot be built."""
-        models = [spec.config.model for spec in specs if spec.config.model.family.has_parts]
+        models = [
+            spec.config.model for spec in specs if spec.config.model.family.has_interaction_layers
+        ]
         self._summaries |= summarize_models(
             [model for model in models if model not in self._summaries]
         )
@@ -90,7 +92,7 @@ class CostEstimator:
                 cost.measured_hours.append(step_count * step_seconds / 3600)
             elif cluster.gpus_per_node:
                 packed_count = min(self._count_packed_runs(cluster), len(specs))
-                model = self._summaries.get(config.model) or _summarize_pretrained(spec)
+                model = _summarize_pretrained(spec) or self._summaries[config.model]
                 step_seconds = estimate_step_seconds(config, model, passage_length, packed_count)
                 seconds = step_count * step_seconds * _EVALUATION_FACTOR
                 seconds += _START_UP_SECONDS / packed_count
@@ -142,8 +144,10 @@ def summarize_models(configs: list[ModelConfig]) -> dict[ModelConfig, ModelSumma
     }
 
 
-def _summarize_pretrained(spec: RunSpec) -> ModelSummary:
+def _summarize_pretrained(spec: RunSpec) -> ModelSummary | None:
     """Estimate an encoder's size from its files, which are nearly all float32 weights."""
+    if "pretrained" not in spec.data:
+        return None
     files = spec.data["pretrained"].directory.iterdir()
     return ModelSummary(sum(file.stat().st_size for file in files) // 4, hidden_sizes=[])
 

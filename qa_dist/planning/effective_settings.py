@@ -21,6 +21,7 @@ def get_effective_settings(spec: RunSpec) -> Settings:
     has_no_answer_parts = size.has_unanswerable_questions or list_plugins(config.model)
     is_inert = {
         "data.max_questions": size.question_count == size.available_question_count,
+        "data.sample_seed": size.question_count == size.available_question_count,
         "model.verifier": not has_no_answer_parts,
         "model.no_answer_odds": not has_no_answer_parts,
         "train.max_steps": (config.train.max_steps or 0) >= size.count_epoch_steps(config.train),

@@ -44,6 +44,7 @@ class GridPoint:
     search: Search
     seed_stages: list[int]  # empty if its seeds are fixed
     published: PublishedScores | None
+    after: str | None  # the variant from whose runs it starts
 
 
 @dataclass
@@ -179,6 +180,9 @@ def _expand_axes(
         ):
             continue
         check_config(config)
+        if variant.after and variant.after not in file.variants:
+            suggestion = format_suggestion(variant.after, file.variants)
+            raise InputError(f"{path}: after: no variant is named {variant.after!r}{suggestion}")
 
         values = config.to_settings() | {"base": Path(base).stem, "variant": variant_name}
         shown_axes = ["variant"] * bool(variant_name) + list(combination)
@@ -197,6 +201,7 @@ def _expand_axes(
             search=_narrow_search(scopes[-1], variant, fixed_keys={*own_settings, *overrides}),
             seed_stages=scopes[-1].seed_stages,
             published=_find_published_scores(file, name, config, file_settings),
+            after=variant.after and escape_controls(variant.after),
         )
 
 

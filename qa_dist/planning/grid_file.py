@@ -65,6 +65,7 @@ class Tuning(VariantTuning):
 
 class Variant(_Model):
     base: str | None = None
+    after: str | None = None
     tune: VariantTuning | None = None
     settings: Section = {}
 

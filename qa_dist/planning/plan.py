@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 from qa_dist.config.checks import check_config
@@ -16,13 +17,14 @@ from qa_dist.planning.claims import resolve_claims
 from qa_dist.planning.effective_settings import check_axes, hash_experiment, list_effective_keys
 from qa_dist.planning.grid import Grid, GridPoint
 from qa_dist.planning.predictions import ExternalPredictions, plan_system
+from qa_dist.planning.stages import find_first_stages, list_stages
 from qa_dist.planning.study import Candidate, Replay, RunTemplate, Study
 from qa_dist.planning.tuning import sample_trials
+from qa_dist.runs.first_stages import check_stage_data, check_stage_fit, resolve_config
 from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
-from qa_dist.runs.schedule import resolve_warmup
 from qa_dist.sweep.manifest import Configuration, ScoredSet, SweepManifest, Trial
 from qa_dist.sweep.sweep_directory import RunNamer, SweepDirectory
 
@@ -71,13 +73,25 @@ class _SeedGroup:
     def first_spec(self) -> RunSpec:
         return next(iter(self.specs.values()))
 
+    @property
+    def seeds(self) -> set[int]:
+        return {spec.config.train.seed for spec in self.specs.values()}
+
 
 def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
     """Prepare the data and identify every run. A study has no trials until it is advanced."""
     groups = _group_seeds(grid.points, site, sweep, log)
     for group in groups.values():
         group.trial_specs = _sample_specs(group.point, site, log) or [group.first_spec]
-    experiments = {name: hash_experiment(group.trial_specs) for name, group in groups.items()}
+    first_stages = find_first_stages({name: group.point for name, group in groups.items()})
+    for name, first_name in first_stages.items():
+        _check_stages(name, groups[name], groups[first_name])
+    experiments = {
+        name: "".join(
+            hash_experiment(groups[stage].trial_specs) for stage in list_stages(name, first_stages)
+        )
+        for name in groups
+    }
     check_axes((groups[name].point, experiments[name]) for name in groups)
     dataset_names = _name_datasets([group.first_spec.data["dev"] for group in groups.values()])
     configurations = [_build_configuration(*item, dataset_names) for item in groups.items()]
@@ -102,8 +116,8 @@ def make_plan(grid: Grid, site: Site, sweep: SweepDirectory, log: Log) -> Plan:
         margin=grid.margin,
     )
     study = None
-    if any(point.search.space or point.seed_stages for point in grid.points):
-        study = _build_study(manifest, groups)
+    if first_stages or any(point.search.space or point.seed_stages for point in grid.points):
+        study = _build_study(manifest, groups, first_stages)
     specs = {
         name: spec for group in reversed(groups.values()) for name, spec in group.specs.items()
     }
@@ -125,9 +139,9 @@ def _group_seeds(
     namer = RunNamer(sweep)
     groups: dict[tuple[str, str], _SeedGroup] = {}
     for point, data in zip(points, datasets, strict=True):
-        spec = resolver.resolve_spec(resolve_warmup(point.config, data), data, point.varied_keys)
+        spec = resolver.resolve_spec(resolve_config(point.config, data), data, point.varied_keys)
         group = groups.setdefault((point.name, spec.identity.configuration_hash), _SeedGroup(point))
-        if group.specs and spec.config.train.epochs == 0:  # it is scored once
+        if group.specs and spec.config.train.epochs == 0 and not point.after:  # it is scored once
             continue
         group.specs.setdefault(namer.name_run(point.name, spec), spec)
     _check_test_sets(list(groups.values()))
@@ -136,6 +150,19 @@ def _group_seeds(
         name if name_counts[name] == 1 else f"{name} {configuration_hash[:4]}": group
         for (name, configuration_hash), group in groups.items()
     }
+
+
+def _check_stages(name: str, group: _SeedGroup, first_group: _SeedGroup) -> None:
+    """Refuse a configuration that could not start from each run that its first stage may have."""
+    source = f"{name!r}: after: {group.point.after}"
+    if group.point.config.model.init_from:
+        raise InputError(f"{source} contradicts model.init_from")
+    for spec, first_spec in product(group.trial_specs, first_group.trial_specs):
+        check_stage_fit(source, spec.config.model, first_spec.config.model)
+        check_stage_data(source, spec.data, first_spec.data)
+    missing_seeds = group.seeds - first_group.seeds
+    if missing_seeds and first_group.point.config.train.epochs:
+        raise InputError(f"{source} has no run with train.seed={min(missing_seeds)}")
 
 
 def _check_test_sets(groups: list[_SeedGroup]) -> None:
@@ -182,7 +209,9 @@ def _build_configuration(
     )
 
 
-def _build_study(manifest: SweepManifest, groups: dict[str, _SeedGroup]) -> Study:
+def _build_study(
+    manifest: SweepManifest, groups: dict[str, _SeedGroup], first_stages: dict[str, str]
+) -> Study:
     manifest = manifest.model_copy(deep=True)
     candidates = {}
     tuned_keys: set[str] = set()
@@ -197,6 +226,7 @@ def _build_study(manifest: SweepManifest, groups: dict[str, _SeedGroup]) -> Stud
             candidates[configuration.name] = Candidate(
                 seeds=[seed for seed, _ in configuration.runs],
                 templates=list(map(RunTemplate.from_spec, specs.values())),
+                after=first_stages.get(configuration.name),
             )
             configuration.runs = []
             if keys:
@@ -225,7 +255,7 @@ def _sample_specs(point: GridPoint, site: Site, log: Log) -> list[RunSpec]:
         check_config(config)
     specs = []
     for config, data in zip(configs, prepare_datasets(configs, site, log), strict=True):
-        config = resolve_warmup(config, data)
+        config = resolve_config(config, data)
         specs.append(RunSpec(config, data, compute_identity(config, data, point.varied_keys)))
     return specs
 

@@ -130,8 +130,10 @@ class PortableStudy:
     def _rewrite_section(
         self, tree: dict[str, Any], origin: Path, target: Path, cluster_keys: tuple[str, ...] = ()
     ) -> Settings:
-        """Rewrite settings that may be beside `base`, `variant` and `tune`."""
-        special = {key: tree.pop(key) for key in ("base", "variant", "tune") if key in tree}
+        """Rewrite settings that may be beside `base`, `variant`, `tune` and `after`."""
+        special = {
+            key: tree.pop(key) for key in ("base", "variant", "tune", "after") if key in tree
+        }
         if special.get("base"):
             special["base"] = _map_values(
                 lambda name: self._add_yaml_file(name, "config", origin, target), special["base"]

@@ -4,7 +4,7 @@ Each call replays the study from its first round, and a decision reads only the 
 before it. So nothing depends on the order of the jobs, or on which process asks.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 
 from pydantic import Field
@@ -13,6 +13,7 @@ from qa_dist.config.schema import Settings
 from qa_dist.config.settings import build_config
 from qa_dist.data.store.encoded_file import PreparedData, is_test_role
 from qa_dist.planning.seeds import select_next_seed_counts
+from qa_dist.planning.stages import list_stages
 from qa_dist.planning.tuning import plan_rungs, rank_trials
 from qa_dist.runs.evaluations import Evaluation, read_dev_evaluation
 from qa_dist.runs.identity import hash_inputs
@@ -45,6 +46,14 @@ class RunTemplate(Record):
             id_scheme=identity.id_scheme,
         )
 
+    def start_from(self, first_run: RunDirectory, first_spec: RunSpec, seed: int) -> "RunTemplate":
+        """Return the template for the run with `seed`, which starts from `first_run`."""
+        inputs: Settings = {"after": first_spec.identity.configuration_hash}
+        if (first_seed := first_spec.config.train.seed) != seed:
+            inputs["after_seed"] = first_seed
+        settings = self.settings | {"model.init_from": f"../{first_run.name}"}
+        return self.model_copy(update={"settings": settings, "id_inputs": self.id_inputs | inputs})
+
     def build_spec(self, seed: int) -> RunSpec:
         return self._build_spec({"train.seed": seed}, omitted_roles=[])
 
@@ -70,6 +79,7 @@ class Candidate(Record):
 
     seeds: list[int]
     templates: list[RunTemplate]
+    after: str | None = None  # the configuration that is its first stage
 
     @property
     def tuning_seed(self) -> int:
@@ -96,16 +106,26 @@ class Replay:
         self.manifest = study.manifest.model_copy(deep=True)
         self.specs: dict[str, RunSpec] = {}
         self._templates: dict[str, RunTemplate] = {}  # of those whose tuning has ended
+        self._first_stage_seed_counts: Counter[str] = Counter()  # that later stages need
+        self._waiting_names: set[str] = set()  # for a run of their first stage
+        self._abandoned_names: set[str] = set()  # since that run, or all their trials, diverged
 
         groups = defaultdict(list)
         for configuration in self.manifest.configurations:
             groups[configuration.dev_hash].append(configuration)
-            if candidate := study.candidates.get(configuration.name):
-                self._tune_configuration(configuration, candidate)
+        configurations = {item.name: item for item in self.manifest.configurations}
+        first_stages = {name: item.after for name, item in study.candidates.items() if item.after}
+        names = sorted(study.candidates, key=lambda name: len(list_stages(name, first_stages)))
+        for name in names:
+            self._tune_configuration(configurations[name], study.candidates[name])
         for group in groups.values():
             while seed_counts := self._select_seed_counts(group):
                 for configuration, count in seed_counts:
                     self._add_seeds(configuration, count)
+        # Last, so that no decision reads a seed that only a later stage has called for.
+        for name in filter(self._templates.__contains__, reversed(names)):
+            self._add_seeds(configurations[name], self._first_stage_seed_counts[name])
+        self.manifest.has_further_rounds |= bool(self._waiting_names)
 
     def _tune_configuration(self, configuration: Configuration, candidate: Candidate) -> None:
         """Add the trials' runs and, once one trial has won, its first seeds."""
@@ -117,12 +137,15 @@ class Replay:
                 ranking = ranking[trial_count:]
                 scores = self._score_trials(configuration, entrants, fraction)
                 if scores is None:
-                    self.manifest.has_further_rounds = True
+                    self.manifest.has_further_rounds |= (
+                        configuration.name not in self._abandoned_names
+                    )
                     return
                 finishers = rank_trials(scores)
             ranking = finishers + ranking
         if not ranking:
             configuration.have_all_trials_diverged = True
+            self._abandoned_names.add(configuration.name)
             return
         if configuration.trials:
             _adopt_trial(configuration, configuration.trials[ranking[0]])
@@ -136,7 +159,12 @@ class Replay:
         candidate = self.study.candidates[configuration.name]
         runs = {}
         for index in indices:
-            spec = candidate.templates[index].build_trial_spec(candidate.tuning_seed, fraction)
+            seed = candidate.tuning_seed
+            if not (
+                template := self._join_stages(configuration.name, candidate.templates[index], seed)
+            ):
+                return None
+            spec = template.build_trial_spec(seed, fraction)
             name = self._add_run(f"{configuration.name} trial{index + 1}", spec)
             configuration.trials[index].runs.append((fraction, name))
             runs[index] = self.sweep.get_run(name)
@@ -156,7 +184,7 @@ class Replay:
 
     def _select_seed_counts(self, group: list[Configuration]) -> list[tuple[Configuration, int]]:
         """Return the next stage of those on one dev set, once all their runs have ended."""
-        group = [item for item in group if not item.have_all_trials_diverged]
+        group = [item for item in group if item.name not in self._abandoned_names]
         if not any(len(item.runs) < max(item.seed_stages, default=0) for item in group):
             return []
         if not all(map(self._is_round_complete, group)):
@@ -191,11 +219,39 @@ class Replay:
         ]
 
     def _add_seeds(self, configuration: Configuration, count: int) -> None:
-        for seed in self.study.candidates[configuration.name].seeds[
-            len(configuration.runs) : count
-        ]:
-            spec = self._templates[configuration.name].build_spec(seed)
-            configuration.runs.append((seed, self._add_run(configuration.name, spec)))
+        """Add the seeds up to `count` at once, when their first stages have all finished."""
+        name = configuration.name
+        seeds = self.study.candidates[name].seeds[len(configuration.runs) : count]
+        templates = [self._join_stages(name, self._templates[name], seed) for seed in seeds]
+        if name not in self._waiting_names:
+            for seed, template in zip(seeds, templates, strict=True):
+                if not template:
+                    return
+                configuration.runs.append((seed, self._add_run(name, template.build_spec(seed))))
+
+    def _join_stages(self, name: str, template: RunTemplate, seed: int) -> RunTemplate | None:
+        """Return the template with the run that it starts from, or None until that has finished.
+
+        That run has the same seed. A trial, or a stage after a fixed model, takes the first seed.
+        """
+        if not (first_name := self.study.candidates[name].after):
+            return template
+        first_seeds = self.study.candidates[first_name].seeds
+        index = first_seeds.index(seed) if seed in first_seeds else 0
+        self._first_stage_seed_counts |= Counter({first_name: index + 1})
+        first_template = self._templates.get(first_name)
+        if first_template := first_template and self._join_stages(
+            first_name, first_template, first_seeds[index]
+        ):
+            spec = first_template.build_spec(first_seeds[index])
+            run = self.sweep.get_run(self._namer.name_run(first_name, spec))
+            if self._read_result(run):
+                return template.start_from(run, spec, seed)
+            has_diverged = run.divergence_marker.exists()
+        else:
+            has_diverged = first_name in self._abandoned_names
+        (self._abandoned_names if has_diverged else self._waiting_names).add(name)
+        return None
 
     def _add_run(self, label: str, spec: RunSpec) -> str:
         self.specs.setdefault(name := self._namer.name_run(label, spec), spec)
@@ -206,6 +262,8 @@ class Replay:
 
     def _is_round_complete(self, configuration: Configuration) -> bool:
         """Return False during tuning, and in a dry run for predictions that are not stored yet."""
+        if configuration.name in self._waiting_names:
+            return False
         if configuration.predictions:
             return bool(self._read_evaluations(configuration))
         runs = [self.sweep.get_run(name) for _, name in configuration.runs]

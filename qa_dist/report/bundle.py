@@ -19,6 +19,7 @@ from qa_dist.config.code import list_source_files
 from qa_dist.config.site import Site
 from qa_dist.data.formats.sources import is_known_name
 from qa_dist.data.store.encoded_file import EncodedFile
+from qa_dist.data.store.pretrained import WEIGHT_PATTERNS
 from qa_dist.errors import InputError
 from qa_dist.report.page import write_report
 from qa_dist.results.leaderboard import refresh_leaderboard
@@ -38,7 +39,12 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 _ARCHIVE_FORMATS = {".zip": "zip", ".tar.gz": "gztar", ".tgz": "gztar", ".tar": "tar"}
 _RUN_FILES = "metrics.jsonl", "diverged", "test-predictions.json", *evaluations.ANSWER_FILES
 _MODEL_RECORDS = "model.json", "pretrained/source.json", "pretrained/*config.json"
-_MODEL_FILES = "weights.safetensors", "pretrained/tokenizer.json", "pretrained/*tokens*.json"
+_MODEL_FILES = (
+    "weights.safetensors",
+    "pretrained/tokenizer.json",
+    "pretrained/*tokens*.json",
+    *(f"pretrained/{pattern}" for pattern in WEIGHT_PATTERNS),
+)
 
 
 @dataclass(frozen=True)

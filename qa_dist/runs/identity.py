@@ -33,7 +33,13 @@ _IMPLICIT_SETTINGS = {
     f"model.{part}": ModelConfig.model_fields[part].default
     for part in ("network", "embedding", "encoder", "modeling")
 }
-_DECODING_KEYS = ("model.max_span", "model.no_answer_odds")
+_ALWAYS_READ_KEYS = (
+    "model.max_span",
+    "model.no_answer_odds",
+    "model.lora_rank",
+    "model.frozen_layers",
+)
+_WEIGHT_FILES = ("model/weights.safetensors", "weights.safetensors")  # of a run, and of an export
 _LENGTH_KEYS = ("train.epochs", "train.max_steps")
 
 
@@ -56,6 +62,10 @@ def compute_identity(
     inputs = get_run_id_settings(config, varied_keys)
     for key in find_inert_keys(config, inputs):
         inputs.pop(key, None)
+    if config.model.pretrained and config.model.dropout is not None:  # where 0 is not "off"
+        inputs["model.dropout"] = config.model.dropout
+    if config.model.init_from:
+        inputs["init_from"] = _hash_weights([config.model.init_from])
     for role, file in data.items():
         if not role.startswith("evals."):
             inputs[role] = file.source_key
@@ -65,7 +75,15 @@ def compute_identity(
         inputs["plugins"] = {source.name: hash_plugin(source, options) for source in sources}
         if files := list(filter(os.path.isfile, options)):  # which ignores a name that is too long
             inputs["option_files"] = [hash_file(Path(file)) for file in files]
+        if hashes := _hash_weights(options):  # such as a teacher's
+            inputs["option_models"] = hashes
     return hash_inputs(inputs, config, id_scheme=2)
+
+
+def _hash_weights(directories: Iterable[str]) -> list[str]:
+    """Hash the weights of those that are runs or exported models."""
+    files = (Path(directory, name) for directory in directories for name in _WEIGHT_FILES)
+    return list(map(hash_file, filter(os.path.isfile, files)))
 
 
 def is_result_key(key: str) -> bool:
@@ -98,6 +116,7 @@ def find_inert_keys(config: Config, keys: Iterable[str]) -> list[str]:
     is_inert = {
         "data.max_question_tokens": config.data.long_examples == "keep",
         "data.max_answer_tokens": config.data.long_examples == "keep",
+        "data.sample_seed": not config.data.max_questions,
         "model.char_size": not model.characters,
         "model.char_widths": not model.characters,
         "model.coattention_size": is_single_level or model.attention == "bidaf",
@@ -107,7 +126,7 @@ def find_inert_keys(config: Config, keys: Iterable[str]) -> list[str]:
         "model.reattention": model.modeling_layers < 2,
     }
     return [
-        *(key for key in unread_keys if key not in _DECODING_KEYS),
+        *(key for key in unread_keys if key not in _ALWAYS_READ_KEYS),
         *(key for key in is_inert if is_inert[key]),
     ]
 

@@ -120,7 +120,11 @@ class RunDirectory:
 
     def read_spec(self) -> RunSpec:
         manifest = RunManifest.read(self.manifest_file)
-        return RunSpec(self.read_config(), manifest.data, manifest)
+        config = self.read_config()
+        if source := config.model.init_from:  # a first stage is relative, so that a sweep can move
+            model = config.model.model_copy(update={"init_from": str(self.path / source)})
+            config = config.model_copy(update={"model": model})
+        return RunSpec(config, manifest.data, manifest)
 
     def read_result(self) -> RunResult | None:
         """Return None also for a corrupt file, so that the run resumes and rewrites it."""

@@ -45,7 +45,10 @@ def resolve_warmup(config: Config, data: PreparedData) -> Config:
     train = config.train
     step_count = measure_training_set(config.data, data).count_epoch_steps(train)
     step_count = min(step_count, train.max_steps or step_count)
-    if train.warmup_steps == "auto":
+    if train.warmup_fraction:
+        warmup_steps = math.ceil(train.warmup_fraction * step_count)
+        train = train.model_copy(update={"warmup_steps": warmup_steps})
+    elif train.warmup_steps == "auto":
         limit = config.model.family.max_auto_warmup_steps
         warmup_steps = min(limit, math.ceil(_AUTO_WARMUP_FRACTION * step_count) or limit)
         train = train.model_copy(update={"warmup_steps": warmup_steps})
@@ -62,7 +65,7 @@ class Schedule:
 
     def __init__(self, config: Config, data: PreparedData) -> None:
         self.config = config.train
-        self.training_set = open_training_set(config.data, data)
+        self.training_set = open_training_set(config.sampled_data, data)
         self.examples = self.training_set.examples
         self.steps_per_epoch = math.ceil(len(self.examples) / config.train.batch_size)
         step_count = config.train.epochs * self.steps_per_epoch

@@ -9,12 +9,13 @@ from qa_dist.config.site import Site
 from qa_dist.data.store.encoded_file import PreparedData
 from qa_dist.errors import InputError
 from qa_dist.runs.evaluations import ANSWER_FILES
+from qa_dist.runs.first_stages import resolve_config
 from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import get_run_id_settings
 from qa_dist.runs.process import read_launcher_settings
 from qa_dist.runs.result_files import repair_evaluations
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
-from qa_dist.runs.schedule import Schedule, resolve_warmup
+from qa_dist.runs.schedule import Schedule
 
 _OUTPUT_PATTERNS = (
     *("config.yaml", "result.json", "progress.json", "metrics.jsonl", "model", "checkpoints"),
@@ -36,7 +37,7 @@ def locate_run(
     config: Config, data: PreparedData, site: Site, preset_name: str, output_directory: Path | None
 ) -> tuple[RunDirectory, RunSpec]:
     """Return the run's directory and spec. By default it is ./runs/PRESET-ID."""
-    config = resolve_warmup(config, data)
+    config = resolve_config(config, data)
     paths = [output_directory] if output_directory else Path("runs").glob("*")
     stored = [manifest for path in paths if (manifest := RunDirectory(path).read_manifest())]
     spec = SpecResolver(stored, site).resolve_spec(config, data)

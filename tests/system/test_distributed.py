@@ -104,7 +104,7 @@ def test_deepspeed_skips_overflowed_fp16_steps_just_as_ddp_does(
     ddp = train_model(tiny_config_path, tmp_path / "ddp", *settings)
     assert torch.load(ddp.list_checkpoints()[0] / "optimizer.pt")["scaler"]["scale"] < 2**22
     code = (
-        "from qa_dist import cli; from qa_dist.training import optimizers\n"
+        "from qa_dist import cli; from qa_dist.training.steps import optimizers\n"
         "optimizers.INITIAL_LOSS_SCALE = 2.0**24; cli.main()"
     )
     run_process(

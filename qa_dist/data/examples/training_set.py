@@ -6,6 +6,7 @@ from qa_dist.config.schema import DataConfig
 from qa_dist.data.encoding.corpus import ANSWER_NOT_FOUND, UNANSWERABLE, UNLABELLED, Corpus, Indices
 from qa_dist.data.examples.windows import LARGEST_WINDOW, Windows, WindowShape
 from qa_dist.data.store.encoded_file import PreparedData
+from qa_dist.errors import InputError
 
 MIN_MAX_SPAN = 15  # a small training set may lack the longer answers of the dev set
 RARE_FRACTION = 0.01  # each of the papers' limits leaves out under this much of SQuAD
@@ -27,6 +28,13 @@ class TrainingSet:
         self.window_shape = self._choose_window_shape(config, self._skip_long_examples(config))
         if self.window_shape.size > max_window:
             self.window_shape = self._fit_overlap(max_window)
+        if overlap := config.window_overlap:
+            if overlap >= (size := self.window_shape.size):
+                raise InputError(
+                    f"data.window_overlap={overlap} must be under the {size} tokens of a window, "
+                    "which data.max_passage_tokens and the encoder's input limit"
+                )
+            self.window_shape = WindowShape(size, overlap)
         self.windows = Windows(corpus, self.window_shape)
         has_answer = self.windows.get_answers(np.arange(len(self.windows)))[:, 0] >= 0
         is_cut = first >= 0
@@ -35,7 +43,9 @@ class TrainingSet:
 
         self.questions: Indices = np.flatnonzero(self._is_selected)
         if config.max_questions:  # a prefix of one order, so that a smaller sample is in a larger
-            order = np.random.RandomState(0).permutation(self.questions)
+            # Until a run has its seed, any sample stands for those of `sample_seed=train`.
+            seed = 0 if config.sample_seed == "train" else config.sample_seed
+            order = np.random.RandomState(seed).permutation(self.questions)
             self.questions = np.sort(order[: config.max_questions])
         self.examples = self.windows.select_windows(self.questions)  # indices into `windows`
 

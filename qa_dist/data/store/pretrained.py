@@ -34,6 +34,7 @@ class ProbeReport(InputFormat):
     """What `model.transformer.probe` found by running an encoder that it did not refuse."""
 
     unknown_id: int | None  # of the tokenizer's unknown token
+    layer_count: int  # 0 if its layers share their weights
     new_head_keys: list[str]  # the span head's weights that the checkpoint lacks
     precision_errors: dict[str, str]  # by the precision that fails
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qa_dist.data.encoding.corpus import Corpus, Indices
 from qa_dist.data.encoding.tokens import Tokenizer
 from qa_dist.data.examples.windows import Windows
+from qa_dist.errors import InputError
 from qa_dist.model.core.decoding import Spans
 from qa_dist.model.core.transfer import Arrays, Tensors
 
@@ -58,3 +59,17 @@ class Model(Protocol):
 
     def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
         """Write what `factory.load_model` reads."""
+
+
+def compute_training_losses(model: Model, network: nn.Module, outputs: Any, batch: Any) -> Tensor:
+    """Return each example's loss, with what the network's `compute_extra_losses` adds to it."""
+    losses = model.compute_losses(outputs, batch)
+    if compute_extra_losses := getattr(network, "compute_extra_losses", None):
+        extra_losses = compute_extra_losses(outputs, batch)
+        if extra_losses.shape != losses.shape:
+            raise InputError(
+                f"compute_extra_losses gives shape {tuple(extra_losses.shape)}, not "
+                f"{tuple(losses.shape)}: one loss for each example"
+            )
+        losses = losses + extra_losses
+    return losses

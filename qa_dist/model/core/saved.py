@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from qa_dist.config.code import hash_logic, list_source_files
 from qa_dist.config.plugin_files import list_resource_files
@@ -24,7 +24,7 @@ from qa_dist.data.examples.vocabulary import Vocabulary
 from qa_dist.data.store import cache
 from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.errors import InputError
-from qa_dist.storage import CorruptFileError, Record, write_atomically
+from qa_dist.storage import CorruptFileError, Record, get_last_line, write_atomically
 
 MANIFEST = "model.json"
 _WEIGHTS = "weights.safetensors"
@@ -86,6 +86,23 @@ def read_weights(model_directory: Path) -> dict[str, Tensor]:
         return load_file(model_directory / _WEIGHTS)
     except SafetensorError as error:
         raise CorruptFileError(f"{model_directory / _WEIGHTS} is damaged: {error}") from None
+
+
+def load_initial_weights(
+    network: nn.Module, path: Path, excluded_prefix: str | None = None
+) -> None:
+    """Load the weights that a stored model shares with `network`, which may have other layers."""
+    weights = {
+        name: tensor
+        for name, tensor in read_weights(find_model_directory(path)).items()
+        if not (excluded_prefix and name.startswith(excluded_prefix))
+    }
+    try:
+        unused_names = network.load_state_dict(weights, strict=False).unexpected_keys
+    except RuntimeError as error:
+        raise InputError(f"model.init_from={str(path)!r}: {get_last_line(str(error))}") from None
+    if len(unused_names) == len(weights) and not excluded_prefix:
+        raise InputError(f"model.init_from={str(path)!r} shares no weight with model.network")
 
 
 def open_vectors(model_directory: Path, manifest: ModelManifest) -> VectorStore | None:

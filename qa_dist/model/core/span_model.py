@@ -41,8 +41,9 @@ class SpanModel:
         precision: str,
         vectors: EncodedFile | None = None,
     ) -> None:
+        config = self.config.model_copy(update={"init_from": None})  # a stored model is whole
         manifest = ModelManifest(
-            model=self.config, vocabulary=self.vocabulary, vectors=vectors, precision=precision
+            model=config, vocabulary=self.vocabulary, vectors=vectors, precision=precision
         )
         write_model(model_directory, manifest, weights)
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 
 class Dropout(nn.Module):
-    def __init__(self, probability: float) -> None:
+    def __init__(self, probability: float | None) -> None:
         super().__init__()
-        self.probability = probability
+        self.probability = probability or 0
         self.kernels = "auto"
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Create a model from a config, or load one. Only this module picks the model's class."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -18,7 +19,7 @@ from qa_dist.model.word_model import WordModel
 
 
 def create_model(config: Config, data: PreparedData) -> Model:
-    training_set = open_training_set(config.data, data)
+    training_set = open_training_set(config.sampled_data, data)
     max_span = training_set.resolve_max_span(config.model.max_span)
     model_config = config.model.model_copy(update={"max_span": max_span})
     if config.model.pretrained:
@@ -26,7 +27,7 @@ def create_model(config: Config, data: PreparedData) -> Model:
         vocabulary = build_subword_vocabulary(training_set)
         input_format = InputFormat.model_validate(encoder, from_attributes=True)
         return _create_transformer(
-            model_config, vocabulary, encoder.directory, input_format, has_weights=True
+            model_config, vocabulary, encoder.directory, input_format, True, config.train.kernels
         )
     vectors_file = data.get("vectors")
     vectors = open_vectors(vectors_file) if vectors_file else None
@@ -34,6 +35,10 @@ def create_model(config: Config, data: PreparedData) -> Model:
     vocabulary = build_vocabulary(
         training_set, data["train"].tokens, width, config.data.lookup, config.model.tuned_words
     )
+    if config.model.init_from:  # these index its embeddings
+        directory = saved.find_model_directory(Path(config.model.init_from))
+        stored = saved.ModelManifest.read(directory / saved.MANIFEST).vocabulary
+        vocabulary = replace(vocabulary, alphabet=stored.alphabet, tuned_words=stored.tuned_words)
     return WordModel(model_config, vocabulary, vectors_file, vectors, config.train.kernels)
 
 
@@ -67,7 +72,8 @@ def _create_transformer(
     directory: Path,
     input_format: InputFormat,
     has_weights: bool,
+    kernels: str = "auto",
 ) -> Model:
     from qa_dist.model.transformer.model import TransformerModel  # `transformers` is an extra
 
-    return TransformerModel(config, vocabulary, directory, input_format, has_weights)
+    return TransformerModel(config, vocabulary, directory, input_format, has_weights, kernels)

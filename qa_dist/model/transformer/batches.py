@@ -35,6 +35,14 @@ class SubwordBatch:
         inputs = {"input_ids": self.tokens, "attention_mask": mask.long()}
         return inputs if self.type_ids is None else inputs | {"token_type_ids": self.type_ids}
 
+    def select_window(self, x: Tensor) -> Tensor:
+        """Reorder (B, T, width) so that the window follows the first token. The rest is padding."""
+        positions = torch.arange(x.shape[1] - 1, device=x.device)
+        # A rotation, so that no two positions add to one gradient, which would be nondeterministic.
+        sources = (self.passage_starts[:, None] + positions - 1) % len(positions)
+        window = x[:, 1:].gather(1, sources[:, :, None].expand(-1, -1, x.shape[2]))
+        return torch.cat([x[:, :1], window], dim=1)
+
 
 _FIELD_NAMES = SubwordBatch.__annotations__.keys()
 

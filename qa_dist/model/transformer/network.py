@@ -7,17 +7,24 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qa_dist.model.layers import mask_logits
+from qa_dist.config.schema import ModelConfig
+from qa_dist.model.layers import Text, mask_logits
 from qa_dist.model.ops.dropout import Dropout
 from qa_dist.model.ops.int16 import Linear
 from qa_dist.model.transformer.attention import ATTENTION_BACKEND
 from qa_dist.model.transformer.batches import SubwordBatch
+from qa_dist.model.transformer.freezing import freeze_encoder, get_depths
 
 
 class TransformerNetwork(nn.Module):
-    def __init__(self, model: transformers.PreTrainedModel) -> None:
+    """A plug-in subclasses this, and overrides `compute_scores` or adds `compute_extra_losses`."""
+
+    def __init__(self, config: ModelConfig, model: transformers.PreTrainedModel) -> None:
         super().__init__()
+        self.config = config
         self.model = model
+        if config.freezes_weights:
+            freeze_encoder(model, config)
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear  # which keeps its parameters, and any tie between them
@@ -26,6 +33,14 @@ class TransformerNetwork(nn.Module):
                     setattr(module, name, Dropout(child.p))
         self.train()
 
+    def get_encoder_depths(self) -> dict[nn.Parameter, int]:
+        return get_depths(self.model)
+
+    def compute_states(self, batch: SubwordBatch) -> Tensor:
+        """Return (B, T, `model.config.hidden_size`): the top layer's state of each input token."""
+        outputs = self.model(**batch.get_encoder_inputs(), output_hidden_states=True)
+        return outputs.hidden_states[-1][:, : batch.tokens.shape[1]]
+
     def compute_scores(self, batch: SubwordBatch) -> Tensor:
         """Return (B, T, 2): each input token's scores as the answer's start and as its end."""
         outputs = self.model(**batch.get_encoder_inputs())
@@ -33,18 +48,18 @@ class TransformerNetwork(nn.Module):
 
     def forward(self, batch: SubwordBatch) -> Tensor:
         """Return the logits (B, 2, T) of the first token, for no answer, and then of the window."""
-        scores = self.compute_scores(batch).mT
-        positions = torch.arange(scores.shape[2], device=scores.device)
-        # A rotation, so that no two positions add to one gradient, which would be nondeterministic.
-        sources = (batch.passage_starts[:, None] + positions[:-1] - 1) % (len(positions) - 1)
-        window_scores = scores[:, :, 1:].gather(2, sources[:, None].expand(-1, 2, -1))
-        scores = torch.cat([scores[:, :, :1], window_scores], dim=2)
-        return mask_logits(scores, positions <= batch.passage_lengths[:, None, None])
+        window = Text.of(batch.select_window(self.compute_scores(batch)), batch.passage_lengths + 1)
+        return mask_logits(window.states.mT, window.mask[:, None, :])
 
 
-def read_encoder_config(directory: Path) -> transformers.PreTrainedConfig:
+def read_encoder_config(
+    directory: Path, dropout: float | None = None
+) -> transformers.PreTrainedConfig:
     config = transformers.AutoConfig.from_pretrained(directory, trust_remote_code=False)
     config.num_labels = 2
+    for key, value in config.to_dict().items():
+        if dropout is not None and "dropout" in key and isinstance(value, int | float):
+            setattr(config, key, dropout)
     return config
 
 

@@ -17,6 +17,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from qa_dist.config.schema import ModelConfig
 from qa_dist.data.encoding.corpus import encode_corpus
 from qa_dist.data.encoding.subwords import SubwordTokenizer
 from qa_dist.data.examples.windows import Windows, WindowShape
@@ -27,6 +28,7 @@ from qa_dist.errors import InputError
 from qa_dist.model.core.transfer import upload_arrays
 from qa_dist.model.ops.precision import autocast
 from qa_dist.model.transformer.batches import SubwordBatch, SubwordFeaturizer
+from qa_dist.model.transformer.freezing import find_layers
 from qa_dist.model.transformer.network import TransformerNetwork, build_encoder, read_encoder_config
 
 _CPU = torch.device("cpu")
@@ -73,6 +75,7 @@ def probe_encoder(directory: Path) -> ProbeReport:
         max_tokens=max_tokens,
         has_type_ids=probe.has_type_ids,
         unknown_id=probe.tokenizer.unk_token_id,
+        layer_count=probe.config.num_hidden_layers if find_layers(probe.network.model) else 0,
         new_head_keys=new_head_keys,
         precision_errors=precision_errors,
     )
@@ -87,7 +90,9 @@ class _Probe:
         self.config = read_encoder_config(directory)
         self.missing_keys, self.unexpected_keys = _compare_checkpoint(directory, self.config)
         shallow_config = _limit_depth(self.config)
-        self.network = TransformerNetwork(build_encoder(copy.deepcopy(shallow_config), directory))
+        self.network = TransformerNetwork(
+            ModelConfig(), build_encoder(copy.deepcopy(shallow_config), directory)
+        )
         self.stock_model = transformers.AutoModelForQuestionAnswering.from_config(
             shallow_config, dtype=torch.float32, attn_implementation="eager"
         ).eval()

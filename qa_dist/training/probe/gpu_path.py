@@ -51,7 +51,7 @@ def probe_gpu(spec: RunSpec) -> ProbeResults:
             print(f"probing {name} on {platform['device']}", file=sys.stderr, flush=True)
         return get_probe_result(check, file)
 
-    has_parts = config.model.family.has_parts
+    has_parts = config.model.family.has_interaction_layers
     layers = get_recurrent_layers(build_sample_network(config.model)) if has_parts else []
     for kind in sorted({layer.kind for layer in layers}):
         if precision == "fp32" and train.kernels == "fused":

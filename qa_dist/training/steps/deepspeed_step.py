@@ -5,7 +5,7 @@ still scaled. So the loss is scaled here, and each gradient unscaled before Deep
 skips a step whose gradients are not finite.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +16,17 @@ from torch.nn.utils import parameters_to_vector
 
 from qa_dist.errors import InputError
 from qa_dist.model.core.transfer import Arrays, upload_arrays
+from qa_dist.runs.run_directory import RunSpec
 from qa_dist.training.steps.optimizers import is_decayed
 from qa_dist.training.steps.step import Step
 
 
 class DeepSpeedStep(Step):
-    def __init__(self, accelerator: Accelerator, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, accelerator: Accelerator, spec: RunSpec, *arguments: Any) -> None:
+        super().__init__(spec, *arguments)
+        self._omits_frozen_weights = spec.config.model.freezes_weights
         self.accelerator = accelerator
-        self.optimizer: torch.optim.Optimizer
-        if self.config.optimizer == "adam":
-            self.optimizer = torch.optim.Adam(self.parameters, self.config.lr, fused=True)
-        elif self.config.optimizer == "adamw":
-            groups = [
-                {
-                    "params": [
-                        parameter
-                        for parameter in self.parameters
-                        if is_decayed(parameter) == is_group_decayed
-                    ],
-                    "weight_decay": self.config.weight_decay if is_group_decayed else 0,
-                }
-                for is_group_decayed in (True, False)
-            ]
-            self.optimizer = torch.optim.AdamW(groups, self.config.lr, fused=True)
-        else:
-            self.optimizer = torch.optim.Adadelta(self.parameters, self.config.lr, foreach=True)
+        self.optimizer = self._build_optimizer()
         if self.loss_scale.enabled:
             for parameter in self.parameters:
                 parameter.register_hook(lambda gradient: gradient / self.loss_scale.value)
@@ -49,9 +34,25 @@ class DeepSpeedStep(Step):
         module = nn.Sequential(OrderedDict(network=self.network))
         self.engine, _ = accelerator.prepare(module, self.optimizer)
 
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        """Group the parameters by their decay and rate, in the order that checkpoints have."""
+        groups = defaultdict(list)
+        for parameter, factor in self.rate_factors.items():
+            is_exempt = self.config.optimizer == "adamw" and not is_decayed(parameter)
+            groups[is_exempt, factor].append(parameter)
+        self._group_factors = [factor for _, factor in sorted(groups)]
+        options = [
+            {"params": parameters, "weight_decay": 0 if is_exempt else self.config.weight_decay}
+            for (is_exempt, _), parameters in sorted(groups.items())
+        ]
+        if self.config.optimizer == "adadelta":
+            return torch.optim.Adadelta(options, self.config.lr, foreach=True)
+        optimizer_class = torch.optim.Adam if self.config.optimizer == "adam" else torch.optim.AdamW
+        return optimizer_class(options, self.config.lr, fused=True)
+
     def _update_weights(self, micro_batches: list[Arrays], scalars: Arrays) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = scalars["lr"].item()
+        for group, factor in zip(self.optimizer.param_groups, self._group_factors, strict=True):
+            group["lr"] = factor * scalars["lr"].item()
         for count, micro_batch in enumerate(micro_batches, 1):
             loss = self._compute_scaled_loss(self.engine, upload_arrays(micro_batch, self.device))
             # After the last micro-batch, `backward` also clips and steps. It averages; we sum.
@@ -66,7 +67,11 @@ class DeepSpeedStep(Step):
     def save(self, checkpoint_directory: Path) -> None:
         scaling = {self.precision: tuple(self.loss_scale.state_dict().values())}
         self.engine.save_checkpoint(
-            checkpoint_directory, "deepspeed", {"scaling": scaling}, save_latest=False
+            checkpoint_directory,
+            "deepspeed",
+            {"scaling": scaling},
+            save_latest=False,
+            exclude_frozen_parameters=self._omits_frozen_weights,
         )
 
     def load(self, checkpoint_directory: Path) -> None:

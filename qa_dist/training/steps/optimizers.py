@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from qa_dist.training.steps.rates import RateSegment
+
 INITIAL_LOSS_SCALE = 2.0**12
 LOSS_SCALE_GROWTH_INTERVAL = 2000  # steps without overflow before the scale doubles
 
@@ -40,8 +42,9 @@ class LossScale:
 class FlatOptimizer:
     moment_names: tuple[str, str]
 
-    def __init__(self, weights: Tensor) -> None:
+    def __init__(self, weights: Tensor, segments: list[RateSegment]) -> None:
         self.weights = weights
+        self.segments = segments
         self.moments = {name: torch.zeros_like(weights) for name in self.moment_names}
         self.step_count = weights.new_zeros(())
 
@@ -64,7 +67,8 @@ class Adadelta(FlatOptimizer):
         gradient_squares.lerp_(gradient.square(), weight)
         delta = (delta_squares + self.EPSILON).div_(gradient_squares + self.EPSILON)
         delta.sqrt_().mul_(gradient)
-        self.weights.addcmul_(delta, lr, value=-1)
+        for elements, factor in self.segments:
+            self.weights[elements].addcmul_(delta[elements], lr, value=-factor)
         delta_squares.lerp_(delta.square_(), weight)
         self.step_count += is_applied
 
@@ -74,18 +78,25 @@ class Adam(FlatOptimizer):
 
     def update(self, gradient: Tensor, lr: Tensor, overflow: Tensor) -> None:
         first_moment, second_moment = self.moments.values()
-        adam(
-            *([self.weights], [gradient], [first_moment], [second_moment], [], [self.step_count]),
-            fused=True,
-            found_inf=overflow,
-            lr=lr,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            weight_decay=0,
-            amsgrad=False,
-            maximize=False,
-        )
+        for elements, factor in self.segments:
+            adam(
+                params=[self.weights[elements]],
+                grads=[gradient[elements]],
+                exp_avgs=[first_moment[elements]],
+                exp_avg_sqs=[second_moment[elements]],
+                max_exp_avg_sqs=[],
+                state_steps=[self.step_count.clone()],  # which it increments
+                fused=True,
+                found_inf=overflow,
+                lr=lr * factor,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-8,
+                weight_decay=0,
+                amsgrad=False,
+                maximize=False,
+            )
+        self.step_count += 1 - overflow
 
 
 OPTIMIZERS = {"adadelta": Adadelta, "adam": Adam, "adamw": Adam}  # the step applies the decay

@@ -4,6 +4,7 @@ Between the upload of a batch and the end of the step, nothing is read or decide
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from qa_dist.data.encoding.corpus import Indices
+from qa_dist.model.core.interface import compute_training_losses
 from qa_dist.model.core.transfer import Arrays, Tensors
 from qa_dist.model.ops.precision import use_precision
 from qa_dist.model.serving.factory import create_model
@@ -22,6 +24,7 @@ from qa_dist.runs.run_directory import RunSpec
 from qa_dist.runs.schedule import Schedule
 from qa_dist.training.steps.capture import EagerExecutor
 from qa_dist.training.steps.optimizers import OPTIMIZERS, LossScale, is_decayed
+from qa_dist.training.steps.rates import get_rate_factors, list_rate_segments
 from qa_dist.training.steps.state import read_tensors, write_tensors
 
 
@@ -48,8 +51,10 @@ class Step:
         self.network = network = self.model.build_network().to(device)
         self.executor = EagerExecutor(self.device)
         self.parameters = get_trainable_parameters(network)
+        self.rate_factors = get_rate_factors(network, self.config)
         # What is evaluated: the moving average of the weights or, without one, a plain copy.
-        self.averaged = copy.deepcopy(network).eval()
+        frozen = {id(item): item for item in network.parameters() if not item.requires_grad}
+        self.averaged = copy.deepcopy(network, memo=frozen).eval()
         self._averaged_weights = flatten_parameters(get_trainable_parameters(self.averaged))
         self.averaged.requires_grad_(False)
         self.loss_scale = LossScale(precision, self.device)
@@ -98,7 +103,8 @@ class Step:
         batch = self.featurizer.build_batch(inputs)
         with use_precision(network, self.device, self.precision):
             outputs = network(batch)
-        loss = self.model.compute_losses(outputs, batch).sum() * inputs["loss_weight"]
+            losses = compute_training_losses(self.model, self.network, outputs, batch)
+        loss = losses.sum() * inputs["loss_weight"]
         self._loss_sum += loss.detach()
         return loss * self.loss_scale.value
 
@@ -116,7 +122,12 @@ class DataParallelStep(Step):
         super().__init__(*arguments)
         self.weights = flatten_parameters(self.parameters)
         self.gradient = torch.zeros_like(self.weights)
-        self.optimizer = OPTIMIZERS[self.config.optimizer](self.weights)
+        self.optimizer = OPTIMIZERS[self.config.optimizer](
+            self.weights, list_rate_segments(self.rate_factors)
+        )
+        self._decayed_weights = defaultdict(list)  # by their rate's factor
+        for parameter in filter(is_decayed, self.parameters):
+            self._decayed_weights[self.rate_factors[parameter]].append(parameter.data)
         self._broadcast_tensors([self.weights])
 
     def _update_weights(self, micro_batches: list[Arrays], scalars: Arrays) -> None:
@@ -148,8 +159,9 @@ class DataParallelStep(Step):
             self.gradient.masked_fill_(overflow.bool(), 0)
         lr = inputs["lr"].float()
         if self.config.weight_decay:  # decoupled, as in AdamW
-            decayed = [parameter.data for parameter in self.parameters if is_decayed(parameter)]
-            torch._foreach_mul_(decayed, 1 - lr * self.config.weight_decay * (1 - overflow))
+            for factor, weights in self._decayed_weights.items():
+                decay = lr * (factor * self.config.weight_decay)
+                torch._foreach_mul_(weights, 1 - decay * (1 - overflow))
         self.optimizer.update(self.gradient, lr, overflow)
         self.loss_scale.update(overflow)
         self.gradient.zero_()

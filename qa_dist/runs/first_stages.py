@@ -1,0 +1,74 @@
+"""Check the model that a run starts from, before anything is queued."""
+
+from pathlib import Path
+
+from qa_dist.config.schema import Config, ModelConfig
+from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
+from qa_dist.errors import InputError
+from qa_dist.runs.run_directory import RunDirectory
+from qa_dist.runs.schedule import resolve_warmup
+from qa_dist.storage import Record
+
+# The other settings of `model` decide which weights there are.
+_FREE_SETTINGS = {
+    *("pretrained", "init_from", "lora_rank", "frozen_layers", "network", "options"),
+    *("dropout", "dropout_on", "max_span", "no_answer_odds"),
+}
+
+
+class _StoredModel(Record):
+    """The part of model.json that these checks read."""
+
+    model: ModelConfig
+    vectors: EncodedFile | None
+
+
+def resolve_config(config: Config, data: PreparedData) -> Config:
+    """Return the config that a run stores: with warm-up steps and an absolute `init_from`."""
+    if source := config.model.init_from:
+        path = Path(source).expanduser().absolute()
+        model = config.model.model_copy(update={"init_from": str(path)})
+        _check_initial_model(model, path, data)
+        config = config.model_copy(update={"model": model})
+    return resolve_warmup(config, data)
+
+
+def _check_initial_model(model: ModelConfig, directory: Path, data: PreparedData) -> None:
+    """Raise InputError unless `directory` has a finished model that fits this one."""
+    source = f"model.init_from={model.init_from!r}"
+    run = RunDirectory(directory)
+    if run.manifest_file.exists():
+        if not (run.read_result() and run.has_weights):
+            raise InputError(f"{source}: this run has not finished, or has no weights")
+        directory = run.model_directory
+    elif not (directory / "model.json").is_file():
+        raise InputError(f"{source}: this is neither a run nor an exported model")
+    stored = _StoredModel.read(directory / "model.json")
+    check_stage_fit(source, model, stored.model)
+    if model.pretrained:
+        for name in ("config.json", "tokenizer.json"):
+            files = directory / "pretrained" / name, data["pretrained"].directory / name
+            if files[0].read_bytes() != files[1].read_bytes():
+                raise InputError(f"{source} has another {name} than model.pretrained")
+    elif _get_content(stored.vectors) != _get_content(data.get("vectors")):
+        raise InputError(f"{source} was trained with other data.vectors")
+
+
+def check_stage_data(source: str, data: PreparedData, first_data: PreparedData) -> None:
+    for role, key in (("pretrained", "model.pretrained"), ("vectors", "data.vectors")):
+        if _get_content(data.get(role)) != _get_content(first_data.get(role)):
+            raise InputError(f"{source}: the two stages must have the same {key}")
+
+
+def check_stage_fit(source: str, model: ModelConfig, first_model: ModelConfig) -> None:
+    """Raise InputError if the first stage's weights do not fit. `source` names that stage."""
+    if bool(model.pretrained) != bool(first_model.pretrained):
+        raise InputError(f"{source}: model.pretrained must be set in both stages or in neither")
+    if model.family.has_interaction_layers and first_model.family.has_interaction_layers:
+        for key, value in model.model_dump(exclude=_FREE_SETTINGS).items():
+            if value != (first_value := getattr(first_model, key)):
+                raise InputError(f"{source} has model.{key}={first_value!r}, not {value!r}")
+
+
+def _get_content(file: EncodedFile | None) -> str | None:
+    return file.content if file else None
