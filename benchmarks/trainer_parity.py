@@ -3,8 +3,8 @@
     python -m benchmarks.trainer_parity DIRECTORY trainer
     qa-dist sweep --grid DIRECTORY/grid.yaml
 
-The first writes samples of SQuAD 1.1, a grid, and the Trainer's predictions, which the grid ranks as
-an outside system's seeds. Without `trainer`, it writes only the samples and the grid.
+The first writes samples of SQuAD 1.1, a grid, and the Trainer's predictions, which the grid ranks
+as an outside system's seeds. Without `trainer`, it writes only the samples and the grid.
 """
 
 import json

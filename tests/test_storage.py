@@ -130,10 +130,11 @@ def test_repeating_the_sweep_rebuilds_truncated_arrays(tiny_config_path, tmp_pat
         run / name
         for run, name in zip(list_runs(tmp_path), ["passages.npy", "questions.npz"], strict=True)
     ]
+    files.append(files[0].with_name("cross-fit.npy"))
     sizes = [file.stat().st_size for file in files]
     for file in files:
         file.write_bytes(file.read_bytes()[:150])
-    assert "passages.npy is missing or damaged" in get_cli_error(capsys, "leaderboard", tmp_path)
+    assert "cross-fit.npy is missing or damaged" in get_cli_error(capsys, "leaderboard", tmp_path)
     run_cli("sweep", "--grid", grid, "--out", tmp_path)
     assert [file.stat().st_size for file in files] == sizes
     assert [run.read_result().resumed_from_step for run in list_runs(tmp_path)] == [2, 2]

@@ -126,6 +126,8 @@ class Replay:
         for name in filter(self._templates.__contains__, reversed(names)):
             self._add_seeds(configurations[name], self._first_stage_seed_counts[name])
         self.manifest.has_further_rounds |= bool(self._waiting_names)
+        for configuration in map(configurations.__getitem__, self._abandoned_names):
+            configuration.has_first_stage_diverged = not configuration.have_all_trials_diverged
 
     def _tune_configuration(self, configuration: Configuration, candidate: Candidate) -> None:
         """Add the trials' runs and, once one trial has won, its first seeds."""

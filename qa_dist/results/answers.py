@@ -11,9 +11,20 @@ from qa_dist.errors import InputError
 from qa_dist.results.leaderboard import Leaderboard
 from qa_dist.results.ranking import Entry, group_entries
 from qa_dist.runs.scored_answers import AnswerKey
-from qa_dist.sweep.inputs import open_scored_corpus
+from qa_dist.sweep.inputs import open_scored_corpus, read_further_fields
 
-_COLUMNS = ["name", "seed", "id", "question", "answers", "prediction", "probability", "em", "f1"]
+_COLUMNS = [
+    "name",
+    "seed",
+    "id",
+    "question",
+    "answers",
+    "prediction",
+    "probability",
+    "em",
+    "f1",
+    "context",
+]
 
 
 def build_answers_table(leaderboard: Leaderboard, set_name: str) -> pandas.DataFrame:
@@ -27,15 +38,27 @@ def build_answers_table(leaderboard: Leaderboard, set_name: str) -> pandas.DataF
                     f"{leaderboard.sweep.path} does not hold the questions of {set_name}; "
                     "repeat the sweep command to add them"
                 )
-            frames += _build_frames(entries, set_name, corpus)
+            frame = pandas.concat(_build_frames(entries, set_name, corpus))
+            frames.append(frame.join(_read_fields(leaderboard, entries, set_name), on="id"))
     return (
         pandas.concat(frames, ignore_index=True) if frames else pandas.DataFrame(columns=_COLUMNS)
     )
 
 
+def _read_fields(leaderboard: Leaderboard, entries: list[Entry], set_name: str) -> pandas.DataFrame:
+    """Return the file's further fields by id. A name that is taken gets the prefix `data.`."""
+    candidates = (
+        read_further_fields(leaderboard.sweep, entry.configuration, set_name) for entry in entries
+    )
+    fields = next(filter(None, candidates), {})
+    frame = pandas.DataFrame(list(fields.values()), index=pandas.Index(fields, dtype=object))
+    return frame.rename(columns={column: f"data.{column}" for column in _COLUMNS})
+
+
 def _build_frames(entries: list[Entry], set_name: str, corpus: Corpus) -> list[pandas.DataFrame]:
     key = AnswerKey(corpus, entries[0].configuration.scored_sets[set_name].scoring)
     ids, questions, golds = zip(*map(corpus.get_record, range(len(corpus))), strict=True)
+    passages = list(map(corpus.get_passage_text, range(len(corpus))))
     score_text = cache(key.score_text)
     frames = []
     for entry in entries:
@@ -57,7 +80,7 @@ def _build_frames(entries: list[Entry], set_name: str, corpus: Corpus) -> list[p
                 golds,
                 predictions,
             ]
-            values += evaluation.read_probabilities(), em, f1
+            values += evaluation.read_probabilities(), em, f1, passages
             frames.append(
                 pandas.DataFrame(dict(zip(_COLUMNS, values, strict=True))).astype({"seed": "Int64"})
             )

@@ -87,10 +87,13 @@ class Entry:
 
     @property
     def status(self) -> str:
-        if self.configuration.have_all_trials_diverged:
+        configuration = self.configuration
+        if configuration.have_all_trials_diverged or configuration.has_first_stage_diverged:
             return "failed"
         states = [run.state for run in self.runs or self.trial_runs]
-        state = min(states, key=STATES.index, default="done")
+        state = min(
+            states, key=STATES.index, default="done" if configuration.predictions else "new"
+        )
         is_tuning = self.trial_runs and not self.runs and state in ("running", "done")
         return "tuning" if is_tuning else state
 

@@ -35,12 +35,14 @@ def _list_trials(entry: Entry) -> list[Row]:
             if result := run.result:
                 row |= {"f1": result.f1, "em": result.em, "fraction": run.fraction}
                 row |= {"steps": result.steps, "folder": f"runs/{run.directory.name}"}
-        rows.append(row | {"status": "chosen" if trial.is_chosen else _get_status(entry, runs[-1])})
+        rows.append(row | {"status": "chosen" if trial.is_chosen else _get_status(entry, runs)})
     return rows
 
 
-def _get_status(entry: Entry, last_run: Run) -> str:
-    if last_run.state != "done":
+def _get_status(entry: Entry, runs: list[Run]) -> str:
+    if not runs:  # its first stage has not finished
+        return "new"
+    if (last_run := runs[-1]).state != "done":
         return last_run.state
     if last_run.result is None:
         return "failed" if last_run.trial_error else "diverged"

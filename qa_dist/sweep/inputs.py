@@ -8,10 +8,13 @@ Each directory lists its files' digests, so that a launch repairs a damaged copy
 
 import shutil
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 
 from qa_dist.config.site import Site
 from qa_dist.data.encoding.corpus import Corpus
+from qa_dist.data.formats.layouts import Entry, parse_further_fields
+from qa_dist.data.formats.records import read_records
 from qa_dist.data.formats.sources import Source
 from qa_dist.data.shards import find_dataset
 from qa_dist.data.store.cache import encode_questions, encode_vectors
@@ -131,6 +134,19 @@ def open_scored_corpus(
         return Corpus.open(directory)
     except (EOFError, KeyError, ValueError):  # an earlier release's copy has no digests
         raise _build_error(directory) from None
+
+
+def read_further_fields(
+    sweep: SweepDirectory, configuration: Configuration, set_name: str
+) -> dict[str, Entry]:
+    """Return the further fields of a scored set's questions, if the sweep has its files."""
+    manifests = filter(
+        None, (sweep.get_run(name).read_manifest() for _, name in configuration.runs)
+    )
+    for file in filter(None, (get_scored_sets(item.data).get(set_name) for item in manifests)):
+        sources = (Source(file.name, path, file.member) for path in list_copies(sweep, file))
+        return parse_further_fields(chain.from_iterable(map(read_records, sources)))
+    return {}
 
 
 def _list_own_files(file: EncodedFile) -> list[Path]:

@@ -51,6 +51,7 @@ class Configuration(Record):
     trials: list[Trial] = Field(default_factory=list)
     published: PublishedScores | None = None
     have_all_trials_diverged: bool = False  # so it gets no seeds
+    has_first_stage_diverged: bool = False  # so it gets no further seeds
     # For an outside system, by set: the directory under predictions/ of each sample of its answers.
     predictions: dict[str, RelativePath | list[RelativePath]] = Field(default_factory=dict)
 

@@ -51,6 +51,8 @@ def test_each_stage_starts_from_its_seeds_run_even_after_a_move(project, run_swe
     write_grid(project, "tiny.yaml", CHAIN)
     assert "needs at least 8 runs" in run_sweep("--dry-run")
     assert "2 to start" in run_sweep(out="elsewhere")
+    rows = read_csv_rows(project / "elsewhere/leaderboard.csv")
+    assert {row["name"] for row in rows if row["status"] == "new"} == {"second", "sibling", "third"}
     shutil.move("elsewhere", "sweep")
     assert "4 to start" in run_sweep()
     assert "2 to start" in run_sweep()
@@ -103,6 +105,8 @@ def test_a_diverged_first_stage_ends_the_study(project, run_sweep):
     run_sweep()
     [run] = list_runs(project / "sweep")
     assert run.divergence_marker.exists()
+    rows = read_csv_rows(project / "sweep/leaderboard.csv")
+    assert {row["name"]: row["status"] for row in rows}["second"] == "failed"
     assert not SweepDirectory(project / "sweep").read_manifest().has_further_rounds
 
 

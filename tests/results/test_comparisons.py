@@ -186,3 +186,16 @@ def test_an_axis_that_matters_at_the_tuned_values_is_accepted(project, run_sweep
     )
     write_grid(project, "tiny.yaml", text)
     assert "4 runs" in run_sweep("--dry-run", "cluster.gpus_per_node=0")
+
+
+def test_the_table_of_answers_has_the_passage_and_the_files_further_fields(project, run_sweep):
+    rows = ["Ada lives in Oslo.,Where?,Oslo,places,7", "Bo keeps bees.,What?,bees,pets,8"]
+    (project / "own.csv").write_text("\n".join(["context,question,answer,topic,seed", *rows]))
+    write_grid(project, "tiny.yaml", "seeds: [1]\ndata.dev: own.csv\ntrain.max_steps: 1")
+    run_sweep()
+    (project / "own.csv").unlink()
+    table = qa_dist.read_answers("sweep")
+    assert table[["seed", "context", "topic", "data.seed"]].to_numpy().tolist() == [
+        [1, "Ada lives in Oslo.", "places", "7"],
+        [1, "Bo keeps bees.", "pets", "8"],
+    ]

@@ -82,7 +82,7 @@ def test_it_opens_with_the_verdicts_and_marks_them_provisional(page):
     assert "better than plain modeling_layers=0 dropout=0.2 is confirmed." in claim
     assert best.startswith(NAME_TO_ESCAPE)
     assert "highest F1 so far" in best
-    assert read_column(page, 8)[0] == "best (provisional)"
+    assert read_column(page, 9)[0] == "best (provisional)"
     assert {"AvNA", "NLL", "Share of variation"} <= set(page.locator("dt").all_inner_texts())
 
 

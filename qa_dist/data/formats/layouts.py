@@ -9,6 +9,16 @@ Entry = dict[str, Any]
 
 _FLAT_TEXT_KEYS = ("answers.text", "answer_text", "answer")
 _FLAT_START_KEYS = ("answers.answer_start", "answer_start")
+_QUESTION_KEYS = (
+    "id",
+    "qid",
+    "context",
+    "question",
+    "text",
+    "answers",
+    *_FLAT_TEXT_KEYS,
+    *_FLAT_START_KEYS,
+)
 ANSWER_KEY_NAMES = (
     "'answers', 'answers.text', 'answer_text', 'answer', or 'text' with 'answer_start'"
 )
@@ -48,6 +58,18 @@ def parse_questions(values: Iterable[Any], articles: tuple[str, ...]) -> Iterato
             ) from None
         except (ValueError, TypeError) as error:
             raise LayoutError(f"{location}: {error}") from None
+
+
+def parse_further_fields(values: Iterable[Any]) -> dict[str, Entry]:
+    """Return each question's scalar fields other than its text and answers, by its id."""
+    fields: dict[str, Entry] = {}
+    for _, entry, paragraph in _iterate_entries(values, articles=()):
+        fields[parse_id(entry) or f"#{len(fields) + 1}"] = {
+            key: value
+            for key, value in (paragraph | entry).items()
+            if key not in _QUESTION_KEYS and isinstance(value, str | int | float)
+        }
+    return fields
 
 
 def parse_text(value: Any, key: str) -> str:
