@@ -79,8 +79,8 @@ def test_the_commands_for_several_devices_run(run_script, tmp_path):
 
 
 def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypatch):
-    """Generated data stands in for SQuAD and GloVe, and a tiny local encoder for MiniLM."""
-    names = {"train": "squad-1.1-train", "dev": "squad-1.1-dev", "vectors": "glove-6b-100d"}
+    """Generated data stands in for SQuAD, and a tiny local encoder for MiniLM."""
+    names = {"train": "squad-1.1-train", "dev": "squad-1.1-dev"}
     files = {
         name: str(synthetic.generate_file(f"synthetic-{role}")) for role, name in names.items()
     }
@@ -95,18 +95,27 @@ def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypa
     trial = "study.yaml data.max_questions=64 train.epochs=1"
     output = run_script("".join(steps).replace("study.yaml", trial), directory)
 
-    assert "The claim that mine is better than bidaf is" in output
+    assert "The claim that mine is better than adapted is" in output
     leaderboard = read_csv_rows(directory / "sweeps/study/leaderboard.csv")
-    assert {row["name"] for row in leaderboard} == {"bidaf", "mine", "minilm", "overlap"}
-    assert all(row["short_f1"] and row["long_verdict"] for row in leaderboard)
-    assert len(read_csv_rows(directory / "sweeps/study/tuning.csv")) == 3
-    assert {"claims.pdf", "scores-long.svg"} <= {path.name for path in directory.glob("figures/*")}
-    assert "long F1" in (directory / "table.tex").read_text()
+    assert {row["name"] for row in leaderboard} == {
+        "squad",
+        "adapted",
+        "mine",
+        "lora",
+        "bidaf",
+        "overlap",
+    }
+    assert all(row["heldout_f1"] and row["heldout_verdict"] for row in leaderboard)
+    assert len(read_csv_rows(directory / "sweeps/study/tuning.csv")) == 4
+    assert {"claims.pdf", "scores-heldout.svg"} <= {
+        path.name for path in directory.glob("figures/*")
+    }
+    assert "heldout F1" in (directory / "table.tex").read_text()
     [usage] = read_code_blocks("docs/reports.md", "python")
     (directory / "usage.py").write_text(usage.replace("SWEEP_DIR", "'sweeps/study'"))
-    assert "minilm" in run_script("python usage.py", directory)
+    assert "lora" in run_script("python usage.py", directory)
     rebuilt = run_script(
         "python -m zipfile -e study.zip .; qa-dist leaderboard study --format csv", directory
     )
     assert rebuilt == (directory / "sweeps/study/leaderboard.csv").read_text()
-    assert (directory / "study/source/blocks.py").exists()
+    assert (directory / "study/source/mine.py").exists()
