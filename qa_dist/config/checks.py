@@ -63,7 +63,7 @@ def _check_encoder_settings(config: Config) -> None:
     for key in _ENCODER_KEYS:
         if settings[key] and not config.model.pretrained:
             raise InputError(f"{key}={str(settings[key]).lower()} needs model.pretrained")
-    if config.model.hybrid and not config.train.epochs:
+    if config.model.hybrid and not (config.train.epochs or config.model.init_from):
         raise InputError("train.epochs=0 would score the random layers of model.hybrid=true")
 
 

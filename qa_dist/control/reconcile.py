@@ -43,7 +43,7 @@ class Decision:
     runs: list[Run]  # the snapshot that it was made from
     must_wait: bool = False  # a run that is saving can be neither joined nor started
     to_replace: list[Run] = field(default_factory=list)
-    to_start: list[Run] = field(default_factory=list)  # in order; it includes `to_replace`
+    to_start: list[Run] = field(default_factory=list)  # in order
 
 
 DecisionHandler = Callable[[Decision], None]
@@ -85,6 +85,7 @@ def reconcile_sweep(
         _check_weights(decision)
         if _request_evaluations(sweep, plan):  # a run may have ended just before its request
             decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
+        decision = _defer_later_stages(plan, decision)
         request, submissions = _prepare_jobs(plan, scheduler, decision, variables)
         store_sources(sweep, sources)
         if on_decision:
@@ -175,6 +176,17 @@ def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | N
             )
         time.sleep(1 + elapsed / 20)
     return decision
+
+
+def _defer_later_stages(plan: Plan, decision: Decision) -> Decision:
+    """Leave to the next round each run whose first stage is about to be trained again."""
+    sources = {f"../{run.directory.name}" for run in decision.to_replace}
+    to_start = [
+        run
+        for run in decision.to_start
+        if plan.specs[run.directory.name].config.model.init_from not in sources
+    ]
+    return replace(decision, to_start=to_start)
 
 
 def _remove_duplicates(runs: list[Run]) -> list[Run]:

@@ -14,7 +14,7 @@ _WARNING_UNKNOWN_FRACTION = 0.05
 def check_training(name: str, report: ProbeReport, config: Config) -> None:
     train = config.train
     _check_layer_settings(name, report.layer_count, config)
-    if report.new_head_keys and not train.epochs:
+    if report.new_head_keys and not (train.epochs or config.model.init_from):
         raise InputError(
             f"model.pretrained={name!r}: its checkpoint lacks {', '.join(report.new_head_keys[:2])}"
             ", so train.epochs=0 would score a random head; train it, or use a fine-tuned model"

@@ -201,6 +201,7 @@ def _build_configuration(
         levels=point.levels,
         settings=settings,
         published=point.published,
+        after=point.after,
         runs=[
             (seed_spec.config.train.seed, run_name) for run_name, seed_spec in group.specs.items()
         ],

@@ -1,5 +1,6 @@
 """Check the model that a run starts from, before anything is queued."""
 
+import json
 from pathlib import Path
 
 from qa_dist.config.schema import Config, ModelConfig
@@ -36,22 +37,27 @@ def resolve_config(config: Config, data: PreparedData) -> Config:
 def _check_initial_model(model: ModelConfig, directory: Path, data: PreparedData) -> None:
     """Raise InputError unless `directory` has a finished model that fits this one."""
     source = f"model.init_from={model.init_from!r}"
-    run = RunDirectory(directory)
-    if run.manifest_file.exists():
-        if not (run.read_result() and run.has_weights):
-            raise InputError(f"{source}: this run has not finished, or has no weights")
+    check_stage_is_finished(directory)
+    if (run := RunDirectory(directory)).has_weights:
         directory = run.model_directory
-    elif not (directory / "model.json").is_file():
-        raise InputError(f"{source}: this is neither a run nor an exported model")
+    if not (directory / "model.json").is_file():
+        raise InputError(f"{source}: this is neither a run with weights nor an exported model")
     stored = _StoredModel.read(directory / "model.json")
     check_stage_fit(source, model, stored.model)
     if model.pretrained:
         for name in ("config.json", "tokenizer.json"):
             files = directory / "pretrained" / name, data["pretrained"].directory / name
-            if files[0].read_bytes() != files[1].read_bytes():
+            if json.loads(files[0].read_bytes()) != json.loads(files[1].read_bytes()):
                 raise InputError(f"{source} has another {name} than model.pretrained")
     elif _get_content(stored.vectors) != _get_content(data.get("vectors")):
         raise InputError(f"{source} was trained with other data.vectors")
+
+
+def check_stage_is_finished(directory: Path) -> None:
+    """Refuse a run that is still training, whose weights are only the best so far."""
+    run = RunDirectory(directory)
+    if run.manifest_file.exists() and not run.read_result():
+        raise InputError(f"model.init_from={str(directory)!r}: this run has not finished")
 
 
 def check_stage_data(source: str, data: PreparedData, first_data: PreparedData) -> None:

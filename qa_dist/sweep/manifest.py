@@ -50,6 +50,7 @@ class Configuration(Record):
     seed_stages: list[int] = Field(default_factory=list)  # empty if its seeds are fixed
     trials: list[Trial] = Field(default_factory=list)
     published: PublishedScores | None = None
+    after: Name | None = None  # the variant that is its first stage
     have_all_trials_diverged: bool = False  # so it gets no seeds
     has_first_stage_diverged: bool = False  # so it gets no further seeds
     # For an outside system, by set: the directory under predictions/ of each sample of its answers.
@@ -69,7 +70,7 @@ class Configuration(Record):
     def is_fixed(self, set_name: str) -> bool:
         """Return whether it has one set of answers that no seed would change."""
         is_untrained = self.settings.get("train.epochs") == 0 and len(self.runs) == 1
-        return is_untrained or len(self.list_predictions(set_name)) == 1
+        return (is_untrained and not self.after) or len(self.list_predictions(set_name)) == 1
 
     @property
     def scored_sets(self) -> dict[str, ScoredSet]:

@@ -243,7 +243,7 @@ def test_a_word_model_starts_from_the_stored_weights_and_vocabulary(project):
         ("model.frozen_layers=3", "has 2"),
         ("model.frozen_layers=2 model.lora_rank=2", "leaves no layer for model.lora_rank"),
         ("data.max_passage_tokens=20 data.window_overlap=20", "must be under the 20 tokens"),
-        ("model.init_from=missing", "neither a run nor an exported model"),
+        ("model.init_from=missing", "neither a run with weights nor an exported model"),
     ],
 )
 @pytest.mark.usefixtures("documented_networks")
@@ -264,3 +264,9 @@ def test_every_family_gives_a_hybrid_with_adapters_its_gradients(family, tmp_pat
     compute_span_losses(network(batch), batch.targets).sum().backward()
     gradients = [item.grad for name, item in network.named_parameters() if "lora_B" in name]
     assert any(gradient is not None and gradient.any() for gradient in gradients)
+
+
+def test_an_unfinished_run_is_no_first_stage(project, capsys):
+    train_model("tiny.yaml", project / "first", stop_after=10)
+    error = get_cli_error(capsys, "train", "--config", "tiny.yaml", "model.init_from=first")
+    assert "this run has not finished" in error

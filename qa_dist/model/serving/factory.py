@@ -16,9 +16,12 @@ from qa_dist.model.core import saved
 from qa_dist.model.core.interface import Model
 from qa_dist.model.network import build_network
 from qa_dist.model.word_model import WordModel
+from qa_dist.runs.first_stages import check_stage_is_finished
 
 
 def create_model(config: Config, data: PreparedData) -> Model:
+    if config.model.init_from:  # it may have been restarted since this run was queued
+        check_stage_is_finished(Path(config.model.init_from))
     training_set = open_training_set(config.sampled_data, data)
     max_span = training_set.resolve_max_span(config.model.max_span)
     model_config = config.model.model_copy(update={"max_span": max_span})
