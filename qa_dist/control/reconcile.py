@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from qa_dist.control.provenance import collect_sources, store_predictions, store_sources
 from qa_dist.errors import InputError, RunError
@@ -18,6 +19,7 @@ from qa_dist.planning.plan import Plan, read_run_manifests, replay_study
 from qa_dist.planning.study import Study
 from qa_dist.runs.evaluations import Evaluation
 from qa_dist.runs.result_files import repair_evaluations
+from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
 from qa_dist.sweep.job_records import JobSubmission
 from qa_dist.sweep.run import Run, filter_runs_by_pattern
@@ -85,7 +87,8 @@ def reconcile_sweep(
         _check_weights(decision)
         if _request_evaluations(sweep, plan):  # a run may have ended just before its request
             decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
-        decision = _defer_later_stages(plan, decision)
+        decision = _archive_later_stages(sweep, decision)
+        _check_first_stage_weights(sweep, plan, decision)
         request, submissions = _prepare_jobs(plan, scheduler, decision, variables)
         store_sources(sweep, sources)
         if on_decision:
@@ -178,15 +181,26 @@ def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | N
     return decision
 
 
-def _defer_later_stages(plan: Plan, decision: Decision) -> Decision:
-    """Leave to the next round each run whose first stage is about to be trained again."""
-    sources = {f"../{run.directory.name}" for run in decision.to_replace}
-    to_start = [
-        run
-        for run in decision.to_start
-        if plan.specs[run.directory.name].config.model.init_from not in sources
-    ]
-    return replace(decision, to_start=to_start)
+def _archive_later_stages(sweep: SweepDirectory, decision: Decision) -> Decision:
+    """Archive each run that started from a replaced one. A later round trains it again."""
+    if not decision.to_replace:
+        return decision
+    sources = {run: run.read_first_stage_name() for run in sweep.list_run_directories()}
+    replaced_names = {run.directory.name for run in decision.to_replace}
+    later_runs: set[RunDirectory] = set()
+    while found := {run for run in sources.keys() - later_runs if sources[run] in replaced_names}:
+        later_runs |= found
+        replaced_names |= {run.name for run in found}
+    for run in decision.runs:
+        if run.directory in later_runs and run.is_active:
+            raise InputError(f"--rerun: {run.label!r} starts from a replaced run; cancel it first")
+    sweep.archive_paths([run.path for run in later_runs])
+    return replace(
+        decision,
+        runs=[run for run in decision.runs if run.directory not in later_runs],
+        to_replace=[run for run in decision.to_replace if run.directory not in later_runs],
+        to_start=[run for run in decision.to_start if run.directory not in later_runs],
+    )
 
 
 def _remove_duplicates(runs: list[Run]) -> list[Run]:
@@ -220,6 +234,16 @@ def _check_weights(decision: Decision) -> None:
             raise InputError(
                 f"{run.label!r} has no weights with which to answer a further test set; use a "
                 "bundle made with --weights, or train again with --rerun '*'"
+            )
+
+
+def _check_first_stage_weights(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
+    for run in decision.to_start:
+        source = plan.specs[run.directory.name].config.model.init_from
+        if run.configuration.after and source and not sweep.get_run(Path(source).name).has_weights:
+            raise InputError(
+                f"the first stage of {run.label!r} has no weights; use a bundle made with "
+                "--weights, or train again with --rerun '*'"
             )
 
 

@@ -158,10 +158,10 @@ def _check_stages(name: str, group: _SeedGroup, first_group: _SeedGroup) -> None
     if group.point.config.model.init_from:
         raise InputError(f"{source} contradicts model.init_from")
     for spec, first_spec in product(group.trial_specs, first_group.trial_specs):
-        check_stage_fit(source, spec.config.model, first_spec.config.model)
+        check_stage_fit(source, spec.config, first_spec.config.model)
         check_stage_data(source, spec.data, first_spec.data)
     missing_seeds = group.seeds - first_group.seeds
-    if missing_seeds and first_group.point.config.train.epochs:
+    if missing_seeds and (first_group.point.config.train.epochs or first_group.point.after):
         raise InputError(f"{source} has no run with train.seed={min(missing_seeds)}")
 
 

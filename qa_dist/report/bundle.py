@@ -117,6 +117,9 @@ class _Bundler:
         kinds = "configs, metrics, answers and scores" + ", and weights" * self.options.has_weights
         lines = [f"took {len(runs)} runs: their {kinds}"]
         lines += [f"took {name}" for name in dict.fromkeys(self.taken)]
+        for configuration in self.manifest.configurations:
+            if source := configuration.settings.get("model.init_from"):
+                self.missing.append(f"the weights of model.init_from={Path(source).name}")
         lines += [f"missing {name}" for name in dict.fromkeys(self.missing)]
         (self.bundle / "README.md").write_text(self._format_readme(lines, records), "utf-8")
         return lines

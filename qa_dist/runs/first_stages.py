@@ -1,8 +1,10 @@
 """Check the model that a run starts from, before anything is queued."""
 
 import json
+import os
 from pathlib import Path
 
+from qa_dist.config.plugins import list_option_values
 from qa_dist.config.schema import Config, ModelConfig
 from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
 from qa_dist.errors import InputError
@@ -29,13 +31,16 @@ def resolve_config(config: Config, data: PreparedData) -> Config:
     if source := config.model.init_from:
         path = Path(source).expanduser().absolute()
         model = config.model.model_copy(update={"init_from": str(path)})
-        _check_initial_model(model, path, data)
         config = config.model_copy(update={"model": model})
+        _check_initial_model(config, path, data)
+    for option in list_option_values([config.model]):  # such as a teacher
+        check_stage_is_finished(Path(option))
     return resolve_warmup(config, data)
 
 
-def _check_initial_model(model: ModelConfig, directory: Path, data: PreparedData) -> None:
+def _check_initial_model(config: Config, directory: Path, data: PreparedData) -> None:
     """Raise InputError unless `directory` has a finished model that fits this one."""
+    model = config.model
     source = f"model.init_from={model.init_from!r}"
     check_stage_is_finished(directory)
     if (run := RunDirectory(directory)).has_weights:
@@ -43,7 +48,7 @@ def _check_initial_model(model: ModelConfig, directory: Path, data: PreparedData
     if not (directory / "model.json").is_file():
         raise InputError(f"{source}: this is neither a run with weights nor an exported model")
     stored = _StoredModel.read(directory / "model.json")
-    check_stage_fit(source, model, stored.model)
+    check_stage_fit(source, config, stored.model)
     if model.pretrained:
         for name in ("config.json", "tokenizer.json"):
             files = directory / "pretrained" / name, data["pretrained"].directory / name
@@ -55,9 +60,12 @@ def _check_initial_model(model: ModelConfig, directory: Path, data: PreparedData
 
 def check_stage_is_finished(directory: Path) -> None:
     """Refuse a run that is still training, whose weights are only the best so far."""
-    run = RunDirectory(directory)
-    if run.manifest_file.exists() and not run.read_result():
-        raise InputError(f"model.init_from={str(directory)!r}: this run has not finished")
+    run = RunDirectory(directory.parent if directory.name == "model" else directory)
+    is_run = os.path.isfile(run.manifest_file)  # noqa: PTH113 (an option may be too long for Path)
+    if is_run and not run.read_result():
+        raise InputError(
+            f"{str(directory)!r}: this run has not finished, so its weights may change"
+        )
 
 
 def check_stage_data(source: str, data: PreparedData, first_data: PreparedData) -> None:
@@ -66,8 +74,14 @@ def check_stage_data(source: str, data: PreparedData, first_data: PreparedData) 
             raise InputError(f"{source}: the two stages must have the same {key}")
 
 
-def check_stage_fit(source: str, model: ModelConfig, first_model: ModelConfig) -> None:
+def check_stage_fit(source: str, config: Config, first_model: ModelConfig) -> None:
     """Raise InputError if the first stage's weights do not fit. `source` names that stage."""
+    model = config.model
+    for key in () if config.train.epochs else ("hybrid", "network"):
+        if getattr(model, key) != getattr(first_model, key):
+            raise InputError(
+                f"{source} has another model.{key}, so train.epochs=0 would score random layers"
+            )
     if bool(model.pretrained) != bool(first_model.pretrained):
         raise InputError(f"{source}: model.pretrained must be set in both stages or in neither")
     if model.family.has_interaction_layers and first_model.family.has_interaction_layers:

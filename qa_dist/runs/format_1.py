@@ -63,6 +63,7 @@ def build_format_1_spec(
 def _requests_newer_feature(config: Config, varied_keys: Collection[str]) -> bool:
     return (
         config.model.pretrained is not None
+        or config.model.init_from is not None
         or config.data.tokens not in ("auto", "words")
         or config.data.scoring not in ("auto", "squad")
         or ("data.long_examples" in varied_keys and config.data.long_examples != "skip")

@@ -268,5 +268,11 @@ def test_every_family_gives_a_hybrid_with_adapters_its_gradients(family, tmp_pat
 
 def test_an_unfinished_run_is_no_first_stage(project, capsys):
     train_model("tiny.yaml", project / "first", stop_after=10)
-    error = get_cli_error(capsys, "train", "--config", "tiny.yaml", "model.init_from=first")
-    assert "this run has not finished" in error
+    for setting in ("init_from=first", "init_from=first/model", "options.teacher=first"):
+        error = get_cli_error(capsys, "train", "--config", "tiny.yaml", f"model.{setting}")
+        assert "this run has not finished" in error
+
+
+def test_new_layers_on_a_first_stage_are_not_scored_untrained(settings, first_run, capsys):
+    overrides = *HYBRID, f"model.init_from={first_run.path}", "train.epochs=0"
+    assert "has another model.hybrid" in get_cli_error(capsys, "train", *settings, *overrides)

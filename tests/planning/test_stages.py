@@ -59,9 +59,10 @@ def test_each_stage_starts_from_its_seeds_run_even_after_a_move(project, run_swe
     assert "8 finished, 0 under way, 0 to start" in run_sweep()
     assert_chain_is_whole(project / "sweep")
 
-    assert "2 to start" in run_sweep("--rerun", "*")
-    assert "4 to start" in run_sweep()
-    assert "2 to start" in run_sweep()
+    for pattern in ("*", "first"):
+        assert "2 to start" in run_sweep("--rerun", pattern)
+        assert "4 to start" in run_sweep()
+        assert "2 to start" in run_sweep()
     assert_chain_is_whole(project / "sweep")
 
     invoke_cli(capsys, "bundle", "sweep", "bundle", "--data", "--weights")
