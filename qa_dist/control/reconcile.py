@@ -87,7 +87,7 @@ def reconcile_sweep(
         _check_weights(decision)
         if _request_evaluations(sweep, plan):  # a run may have ended just before its request
             decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
-        decision = _archive_later_stages(sweep, decision)
+        decision = _archive_later_stages(sweep, plan, decision)
         _check_first_stage_weights(sweep, plan, decision)
         request, submissions = _prepare_jobs(plan, scheduler, decision, variables)
         store_sources(sweep, sources)
@@ -181,11 +181,13 @@ def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | N
     return decision
 
 
-def _archive_later_stages(sweep: SweepDirectory, decision: Decision) -> Decision:
+def _archive_later_stages(sweep: SweepDirectory, plan: Plan, decision: Decision) -> Decision:
     """Archive each run that started from a replaced one. A later round trains it again."""
-    if not decision.to_replace:
+    if not (decision.to_replace and any(item.after for item in plan.manifest.configurations)):
         return decision
-    sources = {run: run.read_first_stage_name() for run in sweep.list_run_directories()}
+    configs = {run: run.read_config() for run in read_run_manifests(sweep)}
+    configs |= {sweep.get_run(name): spec.config for name, spec in plan.specs.items()}
+    sources = {run: Path(config.model.init_from or "").name for run, config in configs.items()}
     replaced_names = {run.directory.name for run in decision.to_replace}
     later_runs: set[RunDirectory] = set()
     while found := {run for run in sources.keys() - later_runs if sources[run] in replaced_names}:
@@ -194,7 +196,7 @@ def _archive_later_stages(sweep: SweepDirectory, decision: Decision) -> Decision
     for run in decision.runs:
         if run.directory in later_runs and run.is_active:
             raise InputError(f"--rerun: {run.label!r} starts from a replaced run; cancel it first")
-    sweep.archive_paths([run.path for run in later_runs])
+    sweep.archive_paths([run.path for run in later_runs if run.path.exists()])
     return replace(
         decision,
         runs=[run for run in decision.runs if run.directory not in later_runs],

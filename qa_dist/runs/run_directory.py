@@ -115,11 +115,6 @@ class RunDirectory:
         path = self.config_file
         return build_config(FORMAT_1_SETTINGS | flatten_settings(read_yaml(path), path))
 
-    def read_first_stage_name(self) -> str | None:
-        """Return the name of the sibling run from whose weights this one starts."""
-        source = self.config_file.exists() and self.read_config().model.init_from
-        return Path(source).name if source else None
-
     def read_manifest(self) -> RunManifest | None:
         return RunManifest.read_if_valid(self.manifest_file)
 
