@@ -29,7 +29,7 @@ test: lint
 	$(BIN)/pytest $(PARALLEL)
 
 soak: $(READY)
-	$(BIN)/pytest tests/system/test_soak.py tests/system/test_sites.py --kills 100 --soak --timeout 0
+	$(BIN)/pytest -m soak --kills 100 --soak --timeout 0
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks

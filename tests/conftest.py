@@ -21,7 +21,7 @@ REAL_SITE = os.environ.get("QA_DIST_SITE")
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="number of kills in the soak test")
-    parser.addoption("--soak", action="store_true", help="run the long tests of site variations")
+    parser.addoption("--soak", action="store_true", help="run the tests that are marked `soak`")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -183,9 +183,9 @@ def test_deepspeed_matches_ddp_and_resumes_with_frozen_weights(settings, tmp_pat
     expected = train_model("transformer", tmp_path / "ddp", *settings).read_metrics()[-1]
     for epochs in (1, 2):
         options = "--out", tmp_path / "zero", "train.backend=deepspeed", f"train.epochs={epochs}"
-        output = run_cli("train", *options[:2], *settings, *options[2:]).stdout
-    assert "resuming from" in output
+        run_cli("train", *options[:2], *settings, *options[2:])
     run = RunDirectory(tmp_path / "zero")
+    assert run.read_result().resumed_from_step > 0
     assert run.read_metrics()[-1].dev_nll == pytest.approx(expected.dev_nll, abs=1e-3)
     [file] = run.list_checkpoints()[0].glob("deepspeed/*model_states.pt")
     assert not any("base_layer" in name for name in torch.load(file, weights_only=False)["module"])

@@ -74,6 +74,7 @@ def test_each_stage_starts_from_its_seeds_run_even_after_a_move(project, run_swe
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_stages_run_unattended_under_slurm(project, cluster):
     write_grid(project, "tiny.yaml", CHAIN)
     run_cli("sweep", "--grid", "grid.yaml", "--out", "sweep", "--cluster", "slurm", "--no-wait")

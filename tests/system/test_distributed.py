@@ -133,6 +133,7 @@ def test_a_ddp_run_resumes_on_another_number_of_ranks(
     assert_losses_close(RunDirectory(tmp_path), single_process_run, 1e-4)
 
 
+@pytest.mark.soak
 def test_concurrent_deepspeed_run_resumes_exactly_after_a_rank_is_killed(
     tiny_config_path, tmp_path
 ):
@@ -153,6 +154,7 @@ def test_concurrent_deepspeed_run_resumes_exactly_after_a_rank_is_killed(
     assert_same_run(killed_run, reference_run)
 
 
+@pytest.mark.soak
 def test_longer_deepspeed_run_resumes_only_from_the_same_world_size(tiny_config_path, tmp_path):
     sweep = "sweep", "--grid", write_grid(tmp_path, tiny_config_path), "--out", tmp_path
     for step_count, rank_count in ((1, 1), (2, 2), (3, 1)):

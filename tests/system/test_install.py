@@ -51,6 +51,7 @@ def run_script(installed_cli, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.soak
 def test_the_demo_runs_from_the_wheel_under_slurm(cluster, run_script, tmp_path):
     settings = "train.max_steps=2 train.seed=1 model.attention=dot"
     run_script(f"qa-dist sweep --grid demo --cluster slurm --site sandbox {settings}")
@@ -68,6 +69,7 @@ def test_readme_commands_run(run_script, tmp_path):
         assert text in output
 
 
+@pytest.mark.soak
 def test_the_commands_for_several_devices_run(run_script, tmp_path):
     [script] = read_code_blocks("docs/training.md", "sh")
     run_script(script.replace("\n", " train.max_steps=2\n"))
@@ -91,7 +93,7 @@ def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypa
     directory = tmp_path / "my-study"
     write_tiny_encoder(directory / "sentence-transformers/all-MiniLM-L6-v2")
     study = (directory / "study.yaml").read_text().replace("trials: 12", "trials: 1")
-    (directory / "study.yaml").write_text(study.replace("min: 3, max: 10", "min: 2, max: 2"))
+    (directory / "study.yaml").write_text(study.replace("{min: 3, max: 10}", "[1]"))
     trial = "study.yaml data.max_questions=64 train.epochs=1"
     output = run_script("".join(steps).replace("study.yaml", trial), directory)
 

@@ -121,7 +121,9 @@ def is_signal_pending(signal_number, process):
     return bool(pending_mask & (1 << (signal_number - 1)))
 
 
-@pytest.mark.parametrize("cluster", ["", "no-accounting"], indirect=True)
+@pytest.mark.parametrize(
+    "cluster", ["", pytest.param("no-accounting", marks=pytest.mark.soak)], indirect=True
+)
 def test_scancel_shows_as_cancelled_and_the_same_command_resumes(
     tiny_config_path, tmp_path, capsys
 ):
@@ -170,6 +172,7 @@ def test_rejected_job_and_failed_setup_report_their_cause(tiny_config_path, tmp_
     assert "no such module" in process.stderr
 
 
+@pytest.mark.soak
 def test_the_doctor_checks_a_cluster(tmp_path):
     report = run_cli(
         "doctor", "--cluster", "slurm", "--out", tmp_path, "cluster.cpus_per_task=1"
@@ -188,6 +191,7 @@ def test_the_doctor_checks_a_cluster(tmp_path):
     assert "warning  GPUs" in report
 
 
+@pytest.mark.soak
 def test_the_plain_sbatch_script_trains_on_two_nodes_and_requeues(tiny_config_path, tmp_path):
     directory = RunDirectory(tmp_path / "run")
     script = "--parsable", "--cpus-per-task=1", ROOT / "slurm/train.sbatch"

@@ -41,6 +41,7 @@ def wait_for_staging_file(directory, pattern, launcher, timeout_seconds):
         time.sleep(0.001)
 
 
+@pytest.mark.soak
 def test_results_after_many_kills_equal_an_uninterrupted_sweep(
     tiny_config_path, tmp_path, monkeypatch, request
 ):

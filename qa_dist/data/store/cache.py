@@ -96,20 +96,21 @@ def fetch_pretrained(name: str) -> tuple[EncodedFile, ProbeReport]:
     """
 
     def copy_model(directory: Path) -> Encoding:
-        return Encoding(content=import_pretrained(name, directory).content)
+        provenance = import_pretrained(name, directory)
+        return Encoding(content=provenance.content, location=provenance.location)
 
     files = []
     if (path := Path(name).expanduser()).is_dir():
         name = str(path.resolve())
         files = [Source(name, file) for file in sorted(Path(name).iterdir()) if file.is_file()]
-    content = _encode_once(files, f"pretrained {name}", copy_model).content
-    directory = get_encoded_root() / content
+    encoding = _encode_once(files, f"pretrained {name}", copy_model)
+    directory = get_encoded_root() / encoding.content
     report = probe_pretrained(name, directory)
     encoder = EncodedFile(
         name=name,
-        file=Provenance.read(directory / "source.json").location,
+        file=encoding.location or Provenance.read(directory / "source.json").location,
         member=None,
-        content=content,
+        content=encoding.content,
         max_tokens=report.max_tokens,
         has_type_ids=report.has_type_ids,
     )

@@ -22,6 +22,7 @@ class Encoding(Record):
     # These two are a pretrained encoder's InputFormat.
     max_tokens: int | None = None
     has_type_ids: bool | None = None
+    location: str | None = None  # from which it was fetched; equal content may have several
     # The other fields are of question files.
     questions_hash: str | None = None  # independent of the tokenizer
     tokens: str = "words"  # the tokenizer's name
