@@ -119,5 +119,6 @@ def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypa
     rebuilt = run_script(
         "python -m zipfile -e study.zip .; qa-dist leaderboard study --format csv", directory
     )
-    assert rebuilt == (directory / "sweeps/study/leaderboard.csv").read_text()
+    original = (directory / "sweeps/study/leaderboard.csv").read_text()
+    assert rebuilt == original.replace(f"{directory}/", "")  # a bundle has no paths
     assert (directory / "study/source/mine.py").exists()
