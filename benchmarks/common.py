@@ -36,7 +36,9 @@ def make_run(directory: Path, preset: str, *overrides: str) -> RunDirectory:
 
 
 def start_trainer(run: RunDirectory) -> Trainer:
-    return Trainer(run, *start_backend(run.read_spec()), StopRequest())
+    spec = run.read_spec()
+    backend, probe_results = start_backend(spec)
+    return Trainer(run, backend, backend.create_step(spec), probe_results, StopRequest())
 
 
 def measure_throughput(

@@ -44,7 +44,7 @@ def measure_overheads() -> None:
             step_seconds += time.perf_counter() - start
             logging_seconds += time_call(trainer._synchronize_ranks)[1]
             resident_gb.append(psutil.Process().memory_info().rss / 1e9)
-        trainer.state.best_weights = trainer.step.averaged.state_dict()
+        trainer._evaluate()  # so that the checkpoint has the best weights too
         _, save_seconds = time_call(trainer._save_checkpoint)
         checkpoint_bytes = sum(path.stat().st_size for path in run.list_checkpoints()[0].iterdir())
         trainer.monitor.close()

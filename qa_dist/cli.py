@@ -81,6 +81,9 @@ def build_parser() -> argparse.ArgumentParser:
             "pattern", nargs="?", default="*", help="part of a run's name, or a glob"
         )
 
+    clean = add_command("clean", "free the checkpoints that no result needs", "SWEEP_DIR")
+    clean.add_argument("--dry-run", action="store_true", help="show what would be freed")
+
     leaderboard = add_command("leaderboard", "refresh and show the ranking", "SWEEP_DIR")
     formats = ["table", "csv", "markdown", "latex"]
     leaderboard.add_argument("--format", choices=formats, default="table")

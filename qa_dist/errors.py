@@ -23,6 +23,10 @@ class DivergenceError(RunError):
     """The loss or the model's output is not finite."""
 
 
+class RestartError(RunError):
+    """The ranks must start again from the last checkpoint, which should then succeed."""
+
+
 class LostOwnershipError(RunError):
     """This process may no longer write to its run or sweep."""
 

@@ -23,9 +23,10 @@ from qa_dist.data.prepare import prepare_data
 from qa_dist.model.core.interface import compute_training_losses
 from qa_dist.model.core.saved import copy_plugin_sources
 from qa_dist.model.core.transfer import Arrays, upload_arrays
+from qa_dist.model.core.weights import write_weights
 from qa_dist.model.ops.precision import resolve_precision, use_precision
 from qa_dist.model.serving.factory import create_model, load_model
-from qa_dist.training.steps.state import copy_weights_to_host
+from qa_dist.runs.model_directory import WEIGHTS
 
 _TOLERANCE = 1e-3  # on log-probabilities in float32
 _OVERFIT_STEPS = 300
@@ -215,7 +216,8 @@ class _ModelChecker:
         raise _CheckError(summary)
 
     def check_saving(self) -> str:
-        self.model.save(self.directory / "model", copy_weights_to_host(self.network), "fp32")
+        write_weights(self.directory / "model" / WEIGHTS, self.network.state_dict())
+        self.model.save(self.directory / "model", "fp32")
         copy_plugin_sources(self.directory / "model", self.config.model)
         expected = self._predict(_SHORT_EXAMPLES)
         self.network = load_model(self.directory)[1].to(self.device)

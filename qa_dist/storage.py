@@ -22,7 +22,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from qa_dist.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 _ABANDONED_AFTER_SECONDS = 24 * 3600  # for a staging path whose writer is on another host
 _LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _STAGING_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{8}\.tmp")
@@ -202,6 +202,11 @@ def remove_path(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with write_atomically(path) as staging:
         staging.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with write_atomically(target) as staging:
+        shutil.copyfile(source, staging)
 
 
 def read_last_line(path: Path) -> str:

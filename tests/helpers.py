@@ -131,12 +131,12 @@ def read_metrics(directory):
 
 
 def assert_same_run(first, second):
-    """Assert bitwise equality of the best weights, the final weights and the logged metrics."""
+    """Assert bitwise equality of the best weights, any final average and the logged metrics."""
     assert read_metrics(first) == read_metrics(second)
-    weights = [load_file(directory / "model/weights.safetensors") for directory in (first, second)]
+    weights = [load_file(directory.weights_file) for directory in (first, second)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     final_weights = [
-        torch.load(directory.list_checkpoints()[0] / "state.pt")["averaged"]
+        [torch.load(path / "state.pt")["averaged"] for path in directory.list_checkpoints()]
         for directory in (first, second)
     ]
     torch.testing.assert_close(*final_weights, rtol=0, atol=0)

@@ -7,6 +7,7 @@ model:
 train:
   epochs: 2
   batch_size: 32
+  accumulation: auto
   optimizer: adamw
   weight_decay: 0.01
   lr: 0.0001

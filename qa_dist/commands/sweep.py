@@ -4,6 +4,8 @@ from argparse import Namespace
 from functools import cache, partial
 from pathlib import Path
 
+from rich.filesize import decimal as format_size
+
 from qa_dist.commands.watch import format_command, print_decision, wait_for_sweep
 from qa_dist.config.checks import get_small_batch_warning
 from qa_dist.config.settings import parse_overrides
@@ -12,6 +14,8 @@ from qa_dist.control.reconcile import (
     LaunchRequest,
     build_job_request,
     decide_actions,
+    defer_later_stages,
+    estimate_launch_disk,
     reconcile_sweep,
 )
 from qa_dist.jobs.queue_snapshot import poll_runs
@@ -22,6 +26,7 @@ from qa_dist.planning.grid import Grid, expand_grid
 from qa_dist.planning.plan import Plan, make_plan
 from qa_dist.planning.study import list_future_specs
 from qa_dist.results.leaderboard import refresh_leaderboard
+from qa_dist.runs.footprint import Footprint
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 
@@ -63,6 +68,7 @@ def _preview_sweep(plan: Plan, scheduler: Scheduler, rerun_pattern: str | None) 
     variables = create_code_snapshot(plan.list_models())
     plan = plan.advance(sweep)
     decision = decide_actions(poll_runs(sweep, plan.manifest), rerun_pattern)
+    decision = defer_later_stages(sweep, plan, decision)
     for run in decision.runs:
         print(f"{run.state:9} {run.label}  ({run.directory.name})")
     print_decision(sweep, decision)
@@ -83,5 +89,18 @@ def _preview_sweep(plan: Plan, scheduler: Scheduler, rerun_pattern: str | None) 
         for line in estimator.estimate_cost(specs).describe_hours():
             print(line)
     request = build_job_request(plan, decision, "preview", variables)
+    print(_describe_memory([request.footprints[name] for name in request.resources]))
+    disk = estimate_launch_disk(sweep, plan, decision)
+    print(disk.describe() if disk.kept_bytes else "disk: up to a few hundred MB for each run")
     for script in scheduler.format_scripts(request, scheduler.plan_submissions(request)):
         print(f"\n{script}")
+    disk.check_fit()
+
+
+def _describe_memory(footprints: list[Footprint]) -> str:
+    largest = Footprint(*map(max, zip(*footprints, strict=True)))
+    return (
+        f"memory: up to about {format_size(largest.gpu_bytes)} on each rank's GPU and "
+        f"{format_size(largest.gpu_host_bytes)} on its host, or {format_size(largest.cpu_bytes)} "
+        "without a GPU"
+    )

@@ -87,6 +87,8 @@ def print_decision(sweep: SweepDirectory, decision: Decision) -> None:
     ):
         line += f", of which {count} only answer test sets"
     print(line, flush=True)
+    if count := len(decision.later_stages):
+        print(f"{count} runs that started from a replaced one are trained again after it")
     if stale_count := sum(run.is_stale for run in kept):
         print(f"{stale_count} results are stale, made by other code; --rerun stale repeats them")
 

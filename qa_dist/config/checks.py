@@ -1,6 +1,7 @@
 """Validation that the schema's types cannot express. It runs before any work starts."""
 
 from importlib.util import find_spec
+from operator import attrgetter
 
 from qa_dist.config.families import HYBRID_FAMILY
 from qa_dist.config.plugins import check_parts, list_plugins
@@ -12,6 +13,7 @@ _ENCODER_KEYS = (
     "model.hybrid",
     "model.lora_rank",
     "model.frozen_layers",
+    "train.activation_checkpointing",
     "train.head_lr",
     "train.layer_lr_decay",
 )
@@ -39,6 +41,8 @@ def check_config(config: Config) -> None:
         raise InputError(
             f"cluster.runs_per_gpu={cluster.runs_per_gpu}: runs that span nodes cannot be packed"
         )
+    if train.zero_stage == 3 and train.backend != "deepspeed":
+        raise InputError("train.zero_stage=3 needs train.backend=deepspeed")
     if train.cuda_graphs is True and train.backend != "ddp":
         raise InputError("train.cuda_graphs=true needs train.backend=ddp")
 
@@ -59,10 +63,9 @@ def _check_model(model: ModelConfig) -> None:
 
 
 def _check_encoder_settings(config: Config) -> None:
-    settings = config.to_settings()
-    for key in _ENCODER_KEYS:
-        if settings[key] and not config.model.pretrained:
-            raise InputError(f"{key}={str(settings[key]).lower()} needs model.pretrained")
+    for key in () if config.model.pretrained else _ENCODER_KEYS:
+        if value := attrgetter(key)(config):
+            raise InputError(f"{key}={str(value).lower()} needs model.pretrained")
     if config.model.hybrid and not (config.train.epochs or config.model.init_from):
         raise InputError("train.epochs=0 would score the random layers of model.hybrid=true")
 

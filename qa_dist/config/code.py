@@ -18,8 +18,8 @@ _NEUTRAL_MODULES = {
     "data/store": "code_versions",
     "model/serving": "export reader summary",
     "runs": (
-        "first_stages format_1 identity lease mps_clients process records run_directory signals "
-        "standalone"
+        "first_stages footprint format_1 identity lease model_directory mps_clients process "
+        "records retention run_directory signals standalone"
     ),
     "scoring": "statistics verdicts",
     "training": "exits watchdog",

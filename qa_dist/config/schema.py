@@ -151,8 +151,9 @@ class TrainConfig(Section):
     patience: PositiveInt | None = None
     precision: Literal["auto", "fp32", "fp16", "bf16", "int16"] = "auto"
     backend: Literal["ddp", "deepspeed"] = "ddp"
-    zero_stage: Annotated[int, Field(ge=1, le=2)] = 2
-    accumulation: PositiveInt = 1
+    zero_stage: Annotated[int, Field(ge=1, le=3)] = 2
+    accumulation: PositiveInt | Literal["auto"] = 1
+    activation_checkpointing: bool = False
     kernels: Annotated[Literal["auto", "stock", "fused"], StoredKernels] = "auto"
     cuda_graphs: bool | Literal["auto"] = "auto"
     log_every: Annotated[int, Field(ge=1, le=50)] = 50
@@ -160,6 +161,20 @@ class TrainConfig(Section):
         "tensorboard",
     )
     checkpoint_minutes: NonNegativeFloat = 5.0
+
+    @property
+    def micro_batch_count(self) -> int:
+        """Return `accumulation`, or the number with which `auto` begins."""
+        return 1 if self.accumulation == "auto" else self.accumulation
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.backend == "deepspeed" and self.zero_stage == 3
+
+    @property
+    def is_continuable(self) -> bool:
+        """Return whether a longer run could continue from this one's last step."""
+        return self.schedule == "constant" or (self.stop_at or 1) < 1
 
 
 class ClusterConfig(Section):

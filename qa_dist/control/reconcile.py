@@ -14,12 +14,15 @@ from qa_dist.errors import InputError, RunError
 from qa_dist.jobs.queue_snapshot import poll_runs
 from qa_dist.jobs.schedulers import JobRequest, Scheduler, create_scheduler
 from qa_dist.jobs.snapshot import create_code_snapshot
+from qa_dist.planning.disk import DiskEstimate, estimate_disk
 from qa_dist.planning.grid import Grid
 from qa_dist.planning.plan import Plan, read_run_manifests, replay_study
-from qa_dist.planning.study import Study
-from qa_dist.runs.evaluations import Evaluation
+from qa_dist.planning.study import Study, list_future_specs
+from qa_dist.runs.footprint import estimate_footprint
 from qa_dist.runs.result_files import repair_evaluations
+from qa_dist.runs.retention import is_disposable, repair_result
 from qa_dist.runs.run_directory import RunDirectory
+from qa_dist.sweep.cleaning import list_pruned_trials
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
 from qa_dist.sweep.job_records import JobSubmission
 from qa_dist.sweep.run import Run, filter_runs_by_pattern
@@ -46,6 +49,8 @@ class Decision:
     must_wait: bool = False  # a run that is saving can be neither joined nor started
     to_replace: list[Run] = field(default_factory=list)
     to_start: list[Run] = field(default_factory=list)  # in order
+    # Those that started from a replaced run. They are archived, and a later round trains them.
+    later_stages: list[RunDirectory] = field(default_factory=list)
 
 
 DecisionHandler = Callable[[Decision], None]
@@ -80,15 +85,15 @@ def reconcile_sweep(
         for predictions in launch.plan.external_predictions:
             store_predictions(sweep, predictions)
         store_inputs(sweep, launch.plan.list_datasets())
-        _reopen_corrupt_results(sweep)
+        for run in sweep.list_run_directories():
+            repair_result(run)
         plan = launch.plan.advance(sweep)
         _rescore_test_sets(sweep, plan)
         decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
-        _check_weights(decision)
+        _check_weights(sweep, plan, decision)
+        estimate_launch_disk(sweep, plan, decision).check_fit()
         if _request_evaluations(sweep, plan):  # a run may have ended just before its request
             decision = _wait_for_decision(sweep, plan, launch.rerun_pattern)
-        decision = _archive_later_stages(sweep, plan, decision)
-        _check_first_stage_weights(sweep, plan, decision)
         request, submissions = _prepare_jobs(plan, scheduler, decision, variables)
         store_sources(sweep, sources)
         if on_decision:
@@ -140,7 +145,18 @@ def build_job_request(
 ) -> JobRequest:
     names = [run.directory.name for run in decision.to_start]
     resources = {name: plan.specs[name].config.cluster for name in names}
-    return JobRequest(launch_id, resources, decision.runs, variables)
+    footprints = {name: estimate_footprint(spec) for name, spec in plan.specs.items()}
+    return JobRequest(launch_id, resources, footprints, decision.runs, variables)
+
+
+def estimate_launch_disk(sweep: SweepDirectory, plan: Plan, decision: Decision) -> DiskEstimate:
+    """Estimate the disk space of the runs that start from nothing, and of a study's first seeds."""
+    runs = [run for run in decision.to_start if run in decision.to_replace or not run.step]
+    specs = [plan.specs[run.directory.name] for run in runs]
+    if plan.study and specs:
+        future_specs = list_future_specs(plan.study, plan.manifest, is_upper_bound=False)
+        specs += [spec for spec in future_specs if not spec.config.train.stop_at]
+    return estimate_disk(specs, sweep.path)
 
 
 def _prepare_jobs(
@@ -156,7 +172,10 @@ def _prepare_jobs(
         )
 
     sweep.remove_abandoned_files([run.directory for run in decision.runs if not run.is_active])
-    sweep.archive_paths([run.directory.path for run in decision.to_replace])
+    sweep.archive_paths(
+        [run.directory.path for run in decision.to_replace]
+        + [run.path for run in decision.later_stages]
+    )
     _create_runs(sweep, plan, decision)
     if plan.study:
         fields = {"scheduler": scheduler.name, "variables": variables}
@@ -164,6 +183,9 @@ def _prepare_jobs(
     else:
         (sweep / STUDY_FILE).unlink(missing_ok=True)
     sweep.write_manifest(plan.manifest)
+    for removal in list_pruned_trials(sweep, plan.manifest) if plan.study else ():
+        if is_disposable(removal.run):
+            removal.remove_files()
     return request, submissions
 
 
@@ -178,11 +200,11 @@ def _wait_for_decision(sweep: SweepDirectory, plan: Plan, rerun_pattern: str | N
                 "node may be unresponsive. Repeat the command once the job has left the queue"
             )
         time.sleep(1 + elapsed / 20)
-    return decision
+    return defer_later_stages(sweep, plan, decision)
 
 
-def _archive_later_stages(sweep: SweepDirectory, plan: Plan, decision: Decision) -> Decision:
-    """Archive each run that started from a replaced one. A later round trains it again."""
+def defer_later_stages(sweep: SweepDirectory, plan: Plan, decision: Decision) -> Decision:
+    """Return `decision` with the runs that start from a replaced one as its `later_stages`."""
     if not (decision.to_replace and any(item.after for item in plan.manifest.configurations)):
         return decision
     configs = {run: run.read_config() for run in read_run_manifests(sweep)}
@@ -196,9 +218,9 @@ def _archive_later_stages(sweep: SweepDirectory, plan: Plan, decision: Decision)
     for run in decision.runs:
         if run.directory in later_runs and run.is_active:
             raise InputError(f"--rerun: {run.label!r} starts from a replaced run; cancel it first")
-    sweep.archive_paths([run.path for run in later_runs if run.path.exists()])
     return replace(
         decision,
+        later_stages=[run for run in sources if run in later_runs and run.path.exists()],
         runs=[run for run in decision.runs if run.directory not in later_runs],
         to_replace=[run for run in decision.to_replace if run.directory not in later_runs],
         to_start=[run for run in decision.to_start if run.directory not in later_runs],
@@ -208,13 +230,6 @@ def _archive_later_stages(sweep: SweepDirectory, plan: Plan, decision: Decision)
 def _remove_duplicates(runs: list[Run]) -> list[Run]:
     """Return each directory's run once, although several configurations may share it."""
     return list({run.directory: run for run in runs}.values())
-
-
-def _reopen_corrupt_results(sweep: SweepDirectory) -> None:
-    """Remove each result whose files are damaged, so that its run resumes and rewrites them."""
-    for run in sweep.list_run_directories():
-        if (result := run.read_result()) and not Evaluation(run.path, result).is_intact:
-            run.remove_result()
 
 
 def _rescore_test_sets(sweep: SweepDirectory, plan: Plan) -> None:
@@ -229,24 +244,21 @@ def _request_evaluations(sweep: SweepDirectory, plan: Plan) -> bool:
     return any(changes)
 
 
-def _check_weights(decision: Decision) -> None:
-    """Refuse a further test set for a finished run that has no weights, as in a bundle."""
-    for run in decision.to_start:
-        if run.result and not run.directory.has_weights and run not in decision.to_replace:
-            raise InputError(
-                f"{run.label!r} has no weights with which to answer a further test set; use a "
-                "bundle made with --weights, or train again with --rerun '*'"
-            )
-
-
-def _check_first_stage_weights(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
+def _check_weights(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
+    """Refuse a run that needs weights which the sweep lacks, as a bundle may."""
     for run in decision.to_start:
         source = plan.specs[run.directory.name].config.model.init_from
-        if run.configuration.after and source and not sweep.get_run(Path(source).name).has_weights:
-            raise InputError(
-                f"the first stage of {run.label!r} has no weights; use a bundle made with "
-                "--weights, or train again with --rerun '*'"
-            )
+        if run.result and not run.directory.has_weights and run not in decision.to_replace:
+            problem = f"{run.label!r} has no weights with which to answer a further test set"
+        elif (
+            run.configuration.after and source and not sweep.get_run(Path(source).name).has_weights
+        ):
+            problem = f"the first stage of {run.label!r} has no weights"
+        else:
+            continue
+        raise InputError(
+            f"{problem}; use a bundle made with --weights, or train again with --rerun '*'"
+        )
 
 
 def _select_reruns(runs: list[Run], pattern: str | None) -> list[Run]:

@@ -30,6 +30,7 @@ from qa_dist.jobs.slurm.scheduler import SlurmScheduler
 from qa_dist.jobs.slurm.submission import submit_array
 from qa_dist.jobs.snapshot import SNAPSHOT_VARIABLES
 from qa_dist.jobs.supervisor import Supervisor
+from qa_dist.runs.footprint import estimate_footprint
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import StopRequest
 from qa_dist.storage import read_last_line
@@ -110,6 +111,7 @@ def _submit_successor(
     request = JobRequest(
         launch_id=submission.launch_id,
         resources={run.name: run.read_config().cluster for run in runs},
+        footprints={run.name: estimate_footprint(run.read_spec()) for run in runs},
         sweep_runs=[],
         variables={name: os.environ[name] for name in SNAPSHOT_VARIABLES},
     )

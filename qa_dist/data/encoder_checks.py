@@ -1,6 +1,7 @@
 """Refuse a pretrained encoder that works, but not with this run's settings or data."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from qa_dist.config.schema import Config
 from qa_dist.data.store.encoded_file import EncodedFile
@@ -9,6 +10,7 @@ from qa_dist.errors import InputError
 
 MAX_UNKNOWN_FRACTION = 0.5  # of the training passages' tokens
 _WARNING_UNKNOWN_FRACTION = 0.05
+_LAYER_KEYS = "model.frozen_layers", "train.layer_lr_decay", "train.activation_checkpointing"
 
 
 def check_training(name: str, report: ProbeReport, config: Config) -> None:
@@ -29,9 +31,11 @@ def check_training(name: str, report: ProbeReport, config: Config) -> None:
 
 def _check_layer_settings(name: str, layer_count: int, config: Config) -> None:
     frozen_count = config.model.frozen_layers
-    if not layer_count and (frozen_count or config.train.layer_lr_decay):
-        key = "model.frozen_layers" if frozen_count else "train.layer_lr_decay"
-        raise InputError(f"{key} needs separate layers, but model.pretrained={name!r} shares them")
+    for key in () if layer_count else _LAYER_KEYS:
+        if attrgetter(key)(config):
+            raise InputError(
+                f"{key} needs separate layers, but model.pretrained={name!r} shares them"
+            )
     if frozen_count > layer_count:
         raise InputError(
             f"model.frozen_layers={frozen_count}: model.pretrained={name!r} has {layer_count}"

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from qa_dist.config.schema import ClusterConfig
 from qa_dist.jobs.cuda_driver import Gpu, describe_visible_gpus
+from qa_dist.runs.footprint import MIN_GPU_BYTES
 from qa_dist.runs.process import GPU_LOAD_VARIABLE, read_requested_threads
 from qa_dist.storage import write_text
 
 # An H100 has 132 multiprocessors, and the default recurrence uses 16 of them.
 MAX_AUTO_RUNS_PER_GPU = 8
-_GPU_BYTES_PER_RUN = 7_500 << 20
 
 
 def list_visible_gpus() -> list[str]:
@@ -29,11 +29,11 @@ def is_gpu_exclusive() -> bool:
     return "Exclusive_Process" in _query_gpus("compute_mode")
 
 
-def count_runs_per_gpu(gpus: list[Gpu], core_count: int) -> int:
+def count_runs_per_gpu(gpus: list[Gpu], core_count: int, run_bytes: int = MIN_GPU_BYTES) -> int:
     """Return the limit that `cluster.runs_per_gpu=auto` starts with. Each run needs a core."""
     if any(gpu.is_mig_instance for gpu in gpus):  # each would need an MPS daemon of its own
         return 1
-    memory_limits = (gpu.memory_bytes // _GPU_BYTES_PER_RUN for gpu in gpus)
+    memory_limits = (gpu.memory_bytes // run_bytes for gpu in gpus)
     return max(1, min(MAX_AUTO_RUNS_PER_GPU, core_count // max(len(gpus), 1), *memory_limits))
 
 

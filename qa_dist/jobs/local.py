@@ -15,12 +15,13 @@ from qa_dist.errors import InputError
 from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import count_runs_per_gpu, list_visible_gpus
 from qa_dist.jobs.schedulers import JobRequest, Scheduler
+from qa_dist.runs.footprint import Footprint
 from qa_dist.runs.process import count_available_cores
 from qa_dist.runs.signals import defer_signals
 from qa_dist.sweep.job_records import JobStatus, JobSubmission
 
 _DRIVER_MODULE = "qa_dist.control.local_driver"
-_MEMORY_BYTES_PER_RUN = 4 << 30
+_SPARE_BYTES_PER_RUN = 1 << 30
 _MIN_FREE_BYTES = 1 << 20
 
 
@@ -41,16 +42,21 @@ class LocalScheduler(Scheduler):
                     f"{gpu_count}; lower cluster.gpus_per_node, or set it to 0 for CPUs"
                 )
 
-    def count_packed_runs(self, cluster: ClusterConfig) -> int:
+    def count_packed_runs(self, cluster: ClusterConfig, footprint: Footprint) -> int:
         if cluster.runs_per_gpu != "auto":
             return cluster.runs_per_gpu
         if not cluster.packs_automatically:
             return 1
-        return count_runs_per_gpu(describe_visible_gpus(), count_available_cores())
+        return count_runs_per_gpu(
+            describe_visible_gpus(), count_available_cores(), footprint.gpu_bytes
+        )
 
     def plan_submissions(self, request: JobRequest) -> list[JobSubmission]:
         cluster = next(iter(request.resources.values()))
-        memory_limit = max(1, psutil.virtual_memory().total // _MEMORY_BYTES_PER_RUN)
+        is_on_gpu = bool(cluster.gpus_per_node and list_visible_gpus())
+        rank_bytes = max(item.get_host_bytes(is_on_gpu) for item in request.footprints.values())
+        run_bytes = rank_bytes * cluster.ranks_per_node + _SPARE_BYTES_PER_RUN
+        memory_limit = max(1, psutil.virtual_memory().total // run_bytes)
         # From the whole grid: it sets each run's thread count, which a resume must not change.
         max_concurrent_runs = min(cluster.max_parallel or memory_limit, len(request.sweep_runs))
         submission = JobSubmission(

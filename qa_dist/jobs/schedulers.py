@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # `--help` imports this module, and must stay fast
     from subprocess import Popen
 
     from qa_dist.config.schema import ClusterConfig
+    from qa_dist.runs.footprint import Footprint
     from qa_dist.sweep.job_records import JobStatus, JobSubmission
     from qa_dist.sweep.run import Run
     from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -24,6 +25,7 @@ SCHEDULERS = {
 class JobRequest(NamedTuple):
     launch_id: str
     resources: dict[str, ClusterConfig]  # of each run to start, by directory name, in order
+    footprints: dict[str, Footprint]  # of all the grid's runs, by directory name
     sweep_runs: list[Run]  # all of the grid's, including those that are finished or active
     variables: dict[str, str]  # for the jobs' environment
 
@@ -42,7 +44,7 @@ class Scheduler(ABC):
         """Raise InputError for what this scheduler cannot provide."""
 
     @abstractmethod
-    def count_packed_runs(self, cluster: ClusterConfig) -> int:
+    def count_packed_runs(self, cluster: ClusterConfig, footprint: Footprint) -> int:
         """Return how many such runs are expected to share a GPU."""
 
     @abstractmethod

@@ -17,6 +17,7 @@ from qa_dist.jobs.cuda_driver import describe_visible_gpus
 from qa_dist.jobs.devices import Devices, count_runs_per_gpu, is_gpu_exclusive, list_visible_gpus
 from qa_dist.jobs.mps import run_mps
 from qa_dist.jobs.ranks import Node, RankGroup
+from qa_dist.runs.footprint import MIN_GPU_BYTES, estimate_footprint
 from qa_dist.runs.process import count_available_cores
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import StopRequest
@@ -112,7 +113,8 @@ class Supervisor:
                 print("the GPU is a MIG instance, so it is used without MPS", flush=True)
             elif len(descriptions) == len(gpus) and resources.enter_context(run_mps(descriptions)):
                 gpus = [gpu.uuid for gpu in descriptions]
-                auto_runs_per_gpu = count_runs_per_gpu(descriptions, core_count)
+                run_bytes = max(map(_estimate_gpu_bytes, self.waiting))
+                auto_runs_per_gpu = count_runs_per_gpu(descriptions, core_count, run_bytes)
             elif is_gpu_exclusive():
                 print("the GPU is in exclusive mode and has no MPS: one run at a time", flush=True)
                 max_runs = len(gpus)
@@ -164,3 +166,8 @@ class Supervisor:
                 self.waiting.clear()
         elif outcome in ("crashed", "deferred", "paused"):
             self.waiting.appendleft(run)
+
+
+def _estimate_gpu_bytes(run: RunDirectory) -> int:
+    """Return the run's GPU memory. A run whose manifest is damaged reports that itself."""
+    return estimate_footprint(run.read_spec()).gpu_bytes if run.read_manifest() else MIN_GPU_BYTES

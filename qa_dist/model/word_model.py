@@ -1,6 +1,5 @@
 """The BiDAF family, and any other network over word tokens, behind the model interface."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,5 +44,5 @@ class WordModel(SpanModel):
     def find_spans(self, outputs: Tensor, batch: Batch, count: int) -> Spans:
         return self._decode_spans(outputs, count)
 
-    def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
-        self._write_files(model_directory, weights, precision, self.vectors_file)
+    def save(self, model_directory: Path, precision: str) -> None:
+        self._write_manifest(model_directory, precision, self.vectors_file)

@@ -11,6 +11,7 @@ from functools import cache
 from qa_dist.config.schema import ClusterConfig, Config, ModelConfig
 from qa_dist.errors import InputError
 from qa_dist.planning.plan import read_run_manifests
+from qa_dist.runs.footprint import Footprint, estimate_footprint, read_encoder_size
 from qa_dist.runs.records import RunManifest
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import Schedule
@@ -60,7 +61,7 @@ class CostEstimator:
         self,
         sweep: SweepDirectory,
         replaced_runs: Container[RunDirectory],
-        count_packed_runs: Callable[[ClusterConfig], int],
+        count_packed_runs: Callable[[ClusterConfig, Footprint], int],
     ) -> None:
         manifests = read_run_manifests(sweep)
         self._count_packed_runs = cache(count_packed_runs)
@@ -91,7 +92,9 @@ class CostEstimator:
             if step_seconds := self._measured_seconds.get(spec.identity.step_cost_hash):
                 cost.measured_hours.append(step_count * step_seconds / 3600)
             elif cluster.gpus_per_node:
-                packed_count = min(self._count_packed_runs(cluster), len(specs))
+                packed_count = min(
+                    self._count_packed_runs(cluster, estimate_footprint(spec)), len(specs)
+                )
                 model = _summarize_pretrained(spec) or self._summaries[config.model]
                 step_seconds = estimate_step_seconds(config, model, passage_length, packed_count)
                 seconds = step_count * step_seconds * _EVALUATION_FACTOR
@@ -121,7 +124,7 @@ def estimate_step_seconds(
     )
     token_count = passage_length * config.train.batch_size / config.cluster.world_size
     work = token_count * model.parameter_count * _SECONDS_PER_TOKEN_PARAMETER
-    return work + latency * config.train.accumulation / packed_count
+    return work + latency * config.train.micro_batch_count / packed_count
 
 
 def summarize_models(configs: list[ModelConfig]) -> dict[ModelConfig, ModelSummary]:
@@ -145,11 +148,10 @@ def summarize_models(configs: list[ModelConfig]) -> dict[ModelConfig, ModelSumma
 
 
 def _summarize_pretrained(spec: RunSpec) -> ModelSummary | None:
-    """Estimate an encoder's size from its files, which are nearly all float32 weights."""
     if "pretrained" not in spec.data:
         return None
-    files = spec.data["pretrained"].directory.iterdir()
-    return ModelSummary(sum(file.stat().st_size for file in files) // 4, hidden_sizes=[])
+    _, parameter_count = read_encoder_size(spec.data["pretrained"].directory)
+    return ModelSummary(parameter_count, hidden_sizes=[])
 
 
 def _get_measured_step_seconds(manifests: dict[RunDirectory, RunManifest]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from qa_dist.config.plugins import list_option_values
 from qa_dist.config.schema import Config, ModelConfig
 from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
 from qa_dist.errors import InputError
+from qa_dist.runs.model_directory import MANIFEST, search_model_directory
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import resolve_warmup
 from qa_dist.storage import Record
@@ -38,21 +39,20 @@ def resolve_config(config: Config, data: PreparedData) -> Config:
     return resolve_warmup(config, data)
 
 
-def _check_initial_model(config: Config, directory: Path, data: PreparedData) -> None:
-    """Raise InputError unless `directory` has a finished model that fits this one."""
+def _check_initial_model(config: Config, path: Path, data: PreparedData) -> None:
+    """Raise InputError unless `path` has a finished model that fits this one."""
     model = config.model
     source = f"model.init_from={model.init_from!r}"
-    check_stage_is_finished(directory)
-    if (run := RunDirectory(directory)).has_weights:
-        directory = run.model_directory
-    if not (directory / "model.json").is_file():
+    check_stage_is_finished(path)
+    if not (directory := search_model_directory(path)):
         raise InputError(f"{source}: this is neither a run with weights nor an exported model")
-    stored = _StoredModel.read(directory / "model.json")
+    stored = _StoredModel.read(directory / MANIFEST)
     check_stage_fit(source, config, stored.model)
     if model.pretrained:
         for name in ("config.json", "tokenizer.json"):
             files = directory / "pretrained" / name, data["pretrained"].directory / name
-            if json.loads(files[0].read_bytes()) != json.loads(files[1].read_bytes()):
+            stored_text, text = (file.read_bytes() for file in files)
+            if stored_text != text and json.loads(stored_text) != json.loads(text):
                 raise InputError(f"{source} has another {name} than model.pretrained")
     elif _get_content(stored.vectors) != _get_content(data.get("vectors")):
         raise InputError(f"{source} was trained with other data.vectors")

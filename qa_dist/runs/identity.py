@@ -6,6 +6,7 @@ scheme 1.
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from qa_dist.config.plugin_files import hash_plugin
 from qa_dist.config.plugins import find_plugin_sources, list_option_values, list_plugins
 from qa_dist.config.schema import Config, ModelConfig, Settings, is_file_key
 from qa_dist.data.store.encoded_file import PreparedData
+from qa_dist.runs.model_directory import WEIGHTS, search_model_directory
 from qa_dist.storage import Record, hash_file, hash_value
 
 _HASH_LENGTH = 10
@@ -22,6 +24,7 @@ _HASH_LENGTH = 10
 _KEYS_EXCLUDED_FROM_RUN_ID = (
     "cluster.",
     "train.accumulation",
+    "train.activation_checkpointing",
     "train.checkpoint_minutes",
     "train.cuda_graphs",
     "train.kernels",
@@ -39,7 +42,6 @@ _ALWAYS_READ_KEYS = (
     "model.lora_rank",
     "model.frozen_layers",
 )
-_WEIGHT_FILES = ("model/weights.safetensors", "weights.safetensors")  # of a run, and of an export
 _LENGTH_KEYS = ("train.epochs", "train.max_steps")
 
 
@@ -82,8 +84,15 @@ def compute_identity(
 
 def _hash_weights(directories: Iterable[str]) -> list[str]:
     """Hash the weights of those that are runs or exported models."""
-    files = (Path(directory, name) for directory in directories for name in _WEIGHT_FILES)
-    return list(map(hash_file, filter(os.path.isfile, files)))
+    models = filter(None, map(search_model_directory, map(Path, directories)))
+    files = (model / WEIGHTS for model in models)
+    return [_hash_file_version(file, file.stat().st_ctime_ns) for file in files]
+
+
+@cache
+def _hash_file_version(path: Path, _change_time: int) -> str:
+    """Hash a file once for each version, because a grid asks for each of its runs."""
+    return hash_file(path)
 
 
 def is_result_key(key: str) -> bool:

@@ -78,7 +78,7 @@ def read_launcher_settings() -> Settings:
                 settings[key] = value
         for part in ("OPTIMIZER", "PARAM"):
             if os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE", "none") != "none":
-                raise InputError("DeepSpeed's offloading is not supported: these models are small")
+                raise InputError("DeepSpeed's offloading is not supported; use ZeRO 3")
         if file := os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
             settings |= _read_deepspeed_config(Path(file))
     accumulation_steps = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")

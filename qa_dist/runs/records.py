@@ -1,6 +1,6 @@
 """The JSON files of a run directory. docs/training.md describes them for users."""
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
 from qa_dist.runs.identity import Identity
@@ -25,6 +25,22 @@ class Progress(Record):
     seconds_left: int | None = None
     best_f1: float | None = None
     stopped_by: str | None = None  # a signal's name
+
+
+class MemoryChoice(Record):
+    """memory.json, written when a step under `train.accumulation=auto` runs out of memory."""
+
+    micro_batch_size: PositiveInt
+    activation_checkpointing: bool = False
+
+
+class CheckpointManifest(Record):
+    """A checkpoint's manifest.json. Since format 3, the best weights are a file of their own."""
+
+    format_version = 3
+
+    format: int = format_version
+    digests: dict[str, str]  # by relative path
 
 
 class MetricsLine(Record):
@@ -94,6 +110,8 @@ class TrainingSummary(Record):
     device_hours: float
     device: str
     gpu_path: dict[str, bool] = Field(default_factory=dict)
+    accumulation: int | None = None  # None before format 3, as is the next
+    activation_checkpointing: bool | None = None
     world_size: int
     backend: str
     precision: str

@@ -10,6 +10,7 @@ from qa_dist.config.schema import FORMAT_1_SETTINGS, Config
 from qa_dist.config.settings import build_config, dump_config, flatten_settings, read_yaml
 from qa_dist.data.store.encoded_file import EncodedFile, PreparedData, get_test_sets
 from qa_dist.runs.identity import Identity
+from qa_dist.runs.model_directory import WEIGHTS
 from qa_dist.runs.records import (
     EvaluationRequest,
     EvaluationResult,
@@ -55,6 +56,8 @@ class RunDirectory:
     manifest_file = _Entry("run.json")
     result_file = _Entry("result.json")
     progress_file = _Entry("progress.json")
+    result_backup_file = _Entry("result-backup.zip")
+    memory_file = _Entry("memory.json")
     metrics_file = _Entry("metrics.jsonl")
     evaluation_request_file = _Entry("evaluations.json")
     assignment_file = _Entry("job.json")
@@ -63,6 +66,7 @@ class RunDirectory:
     checkpoints_directory = _Entry("checkpoints")
     logs_directory = _Entry("logs")
     model_directory = _Entry("model")
+    weights_file = _Entry(f"model/{WEIGHTS}")
     test_predictions_file = _Entry("test-predictions.json")
     cancel_marker = _Entry("cancelled")
     divergence_marker = _Entry("diverged")  # the one failure that is due to the settings
@@ -70,7 +74,7 @@ class RunDirectory:
 
     @property
     def has_weights(self) -> bool:
-        return (self.model_directory / "weights.safetensors").exists()
+        return self.weights_file.exists()
 
     def get_tracker_file(self, tracker_name: str) -> Path:
         return self / f"{tracker_name}.json"

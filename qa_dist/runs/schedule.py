@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from qa_dist.config.schema import Config, DataConfig, TrainConfig
 from qa_dist.data.encoding.corpus import Indices
 from qa_dist.data.examples.batch_plans import plan_epoch
@@ -85,6 +87,12 @@ class Schedule:
             self._epoch = epoch
             self._plan = plan_epoch(self._lengths, self.config.batch_size, self.config.seed, epoch)
         return self.examples[self._plan[batch_index]]
+
+    def get_longest_examples(self, count: int) -> Indices:
+        """Return the longest examples that the run reaches, repeated if it has too few."""
+        plan = plan_epoch(self._lengths, self.config.batch_size, self.config.seed, epoch=0)
+        positions = np.concatenate(plan[: max(self.total_steps, 1)])
+        return np.resize(self.examples[positions[np.argsort(-self._lengths[positions])]], count)
 
     def get_learning_rate(self, step: int) -> float:
         warmup_steps = self.config.warmup_steps

@@ -14,6 +14,7 @@ from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import get_run_id_settings
 from qa_dist.runs.process import read_launcher_settings
 from qa_dist.runs.result_files import repair_evaluations
+from qa_dist.runs.retention import repair_result
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import Schedule
 
@@ -21,6 +22,7 @@ _OUTPUT_PATTERNS = (
     *("config.yaml", "result.json", "progress.json", "metrics.jsonl", "model", "checkpoints"),
     *("evaluations", "evaluations.json", "test-predictions.json", *ANSWER_FILES),
     *("events.out.tfevents.*", "mlflow.json", "wandb.json", "diverged", ".owner"),
+    *("result-backup.zip", "memory.json"),
 )
 
 
@@ -54,7 +56,11 @@ def validate_output_directory(run: RunDirectory, spec: RunSpec) -> None:
     elif stored.id != spec.identity.id:
         step_count = Schedule(spec.config, spec.data).total_steps
         is_compatible = stored.resume_compatibility_hash == spec.identity.resume_compatibility_hash
-        if not is_compatible or run.get_saved_step() > step_count:
+        result = run.read_result()  # it may have no checkpoint left
+        if (
+            not is_compatible
+            or max(run.get_saved_step(), result.steps if result else 0) > step_count
+        ):
             difference = _describe_difference(run.read_config(), spec.config)
             raise InputError(
                 f"{str(run.path)!r} holds a different run ({difference}); change --out"
@@ -66,7 +72,9 @@ def claim_output_directory(run: RunDirectory, spec: RunSpec) -> None:
     validate_output_directory(run, spec)
     stored = run.read_manifest()
     if stored is None or stored.id != spec.identity.id:
+        run.result_backup_file.unlink(missing_ok=True)
         run.remove_result()  # of a shorter run, which this one continues
+    repair_result(run)
     if run.read_result() is None:
         run.create(spec)
     repair_evaluations(run, spec.data)

@@ -87,6 +87,11 @@ class SweepDirectory:
         """Return every stored run, including those of earlier grids."""
         return [RunDirectory(path) for path in sorted((self / "runs").glob("[!.]*"))]
 
+    def list_replaced_runs(self) -> list[RunDirectory]:
+        return [
+            RunDirectory(file.parent) for file in sorted(self.path.glob("replaced/*/*/run.json"))
+        ]
+
     def get_predictions_directory(self, name: str) -> Path:
         return self.path / "predictions" / name
 

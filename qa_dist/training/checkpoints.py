@@ -3,22 +3,23 @@
 There is no random state to save: each step is seeded from its index.
 """
 
+import shutil
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from qa_dist.errors import RunError
-from qa_dist.runs.records import RunManifest
+from qa_dist.model.core.weights import write_weights
+from qa_dist.runs.records import CheckpointManifest, RunManifest
 from qa_dist.runs.run_directory import RunDirectory, parse_checkpoint_step
-from qa_dist.storage import Record, hash_file, remove_atomically, write_atomically
+from qa_dist.storage import copy_file, hash_file, remove_atomically, write_atomically
 from qa_dist.training.steps.backends import Backend
 from qa_dist.training.steps.deepspeed_step import count_shards
-from qa_dist.training.steps.state import TrainingState, copy_weights_to_host
+from qa_dist.training.steps.state import TrainingState
 from qa_dist.training.steps.step import Step
 
-
-class CheckpointManifest(Record):
-    digests: dict[str, str]  # by relative path
+_BEST_WEIGHTS = "best.safetensors"
 
 
 class Checkpointer:
@@ -41,17 +42,18 @@ class Checkpointer:
             self.step.save(backend.gather(None)[0])
             backend.wait_for_ranks()
         else:
+            self.prune(keep_count=2 if target.exists() else 1)  # so that two fit on the disk
             with write_atomically(target) as staging:
                 staging.mkdir()
                 backend.gather(staging)
                 self.step.save(staging)
-                if self.step.config.ema:
-                    state.averaged = copy_weights_to_host(self.step.averaged)
-                state.write(staging)
+                averaged = self.step.averaged.state_dict() if self.step.config.ema else {}
+                replace(state, averaged=averaged).write(staging)
+                if state.best_outcomes is not None:  # a hard link would share any damage
+                    shutil.copyfile(self.run.weights_file, staging / _BEST_WEIGHTS)
                 backend.wait_for_ranks()  # until all shards are written
                 CheckpointManifest(digests=_hash_files(staging)).write(staging / "manifest.json")
                 remove_atomically(target)  # saved before this step's evaluation
-            self.prune(keep_count=2)
         backend.wait_for_ranks()  # no rank may exit before the checkpoint is complete
         self._saved_at = time.monotonic()
 
@@ -65,8 +67,18 @@ class Checkpointer:
         state = TrainingState.read(source)
         if self.step.config.ema:
             self.step.averaged.load_state_dict(state.averaged)
+        if self.backend.rank == 0 and state.best_outcomes is not None:
+            self._restore_best_model(source, state)
         log(f"resuming from {source}")
-        return state
+        return replace(state, averaged={}, best_weights={})
+
+    def _restore_best_model(self, checkpoint: Path, state: TrainingState) -> None:
+        """Rewind the run's model, which may be missing or come from a later step."""
+        if state.best_weights:
+            write_weights(self.run.weights_file, state.best_weights)
+        else:
+            copy_file(checkpoint / _BEST_WEIGHTS, self.run.weights_file)
+        self.step.model.save(self.run.model_directory, self.step.precision)
 
     def prune(self, keep_count: int) -> None:
         for checkpoint in self.run.list_checkpoints()[keep_count:]:
@@ -102,4 +114,5 @@ def _is_checkpoint_valid(checkpoint: Path) -> bool:
 
 
 def _hash_files(checkpoint: Path) -> dict[str, str]:
-    return {str(path.relative_to(checkpoint)): hash_file(path) for path in checkpoint.rglob("*.pt")}
+    files = *checkpoint.rglob("*.pt"), *checkpoint.glob(_BEST_WEIGHTS)
+    return {str(file.relative_to(checkpoint)): hash_file(file) for file in files}

@@ -1,5 +1,6 @@
 """Score a network on a data set, each rank taking a share of the batches."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -27,18 +28,23 @@ class Evaluator:
             questions = np.arange(len(self.key.corpus))
         plan = predictor.plan_batches(questions)
         self._plan = plan[backend.rank :: backend.world_size]
+        self._is_collective = backend.config.shards_weights
+        # Ranks that gather weights from each other must all take as many batches.
+        has_fewer = len(self._plan) < math.ceil(len(plan) / backend.world_size)
+        self._padding = plan[:1] if self._is_collective and has_fewer else []
 
     @cached_property
     def _batch_indices(self) -> list[Tensors]:
         """Upload the batches once, to stay on the device for all evaluations."""
-        return [self.predictor.upload_batch(examples) for examples in self._plan]
+        return [self.predictor.upload_batch(examples) for examples in self._plan + self._padding]
 
     def evaluate(self, stop: StopRequest) -> ScoredAnswers:
         predictions = []
         for indices in self._batch_indices:
             predictions.append(self.predictor.predict_batch(indices))
-            if stop.signal:
+            if any(self.backend.gather(stop.signal)) if self._is_collective else stop.signal:
                 break
+        del predictions[len(self._plan) :]
         share = self.predictor.read_outcomes(self._plan[: len(predictions)], predictions)
         signals, shares = zip(*self.backend.gather((stop.signal, share)), strict=True)
         if any(signals):

@@ -9,13 +9,12 @@ from typing import NoReturn
 
 import torch
 
-from qa_dist.errors import InputError, LostOwnershipError, RunError, format_os_error
+from qa_dist.errors import InputError, LostOwnershipError, RestartError, RunError, format_os_error
 from qa_dist.runs.mps_clients import terminate_clients
 from qa_dist.runs.signals import ExitStatus
+from qa_dist.training.memory import is_gpu_memory_error
 
 SYNCHRONIZATION_TIMEOUT_SECONDS = 10
-# Only PyTorch's own allocator raises OutOfMemoryError; CUDA and its libraries raise these.
-_ALLOCATION_ERRORS = ("CUDA error: out of memory", "[CUDA]: out of memory", "STATUS_ALLOC_FAILED")
 
 
 def run_and_exit(function: Callable[[], ExitStatus], is_supervised: bool = True) -> NoReturn:
@@ -30,7 +29,8 @@ def run_and_exit(function: Callable[[], ExitStatus], is_supervised: bool = True)
         status = ExitStatus.STOPPED
         cause = str(error)
     except RunError as error:
-        status = ExitStatus.FAILED
+        will_restart = is_supervised and isinstance(error, RestartError)
+        status = ExitStatus.CRASHED if will_restart else ExitStatus.FAILED
         cause = str(error)
     except Exception as error:
         status, cause = _diagnose_exception(error)
@@ -58,8 +58,7 @@ def _try_synchronize_gpu() -> bool:
 
 def _diagnose_exception(error: Exception) -> tuple[ExitStatus, str]:
     message = " ".join(str(error).split())
-    is_allocation_error = any(pattern in message for pattern in _ALLOCATION_ERRORS)
-    if isinstance(error, torch.OutOfMemoryError) or is_allocation_error:
+    if is_gpu_memory_error(error):
         hint = "raise train.accumulation or lower cluster.runs_per_gpu"
         return ExitStatus.OUT_OF_MEMORY, f"out of GPU memory; {hint}"
     if cause := format_os_error(error):

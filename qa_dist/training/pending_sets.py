@@ -16,8 +16,9 @@ def evaluate_pending_sets(run: RunDirectory, backend: Backend, stop: StopRequest
     """Score the pending test sets on all ranks, until a launcher has requested no more."""
     metrics: dict[str, float] = {}
     while pending := backend.gather(run.list_pending_sets())[0]:
-        model, network, _ = load_model(run.path)
-        network.to(backend.device)
+        backend.free_memory()
+        model, network, _ = load_model(run.path, is_mapped=True)
+        backend.place_network(network)
         for name, file in pending.items():
             featurizer = model.build_featurizer(file.open_corpus(), backend.device)
             predictor = Predictor(model, network, featurizer, backend.precision)

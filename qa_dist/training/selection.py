@@ -15,7 +15,7 @@ from qa_dist.runs.signals import StopRequest
 from qa_dist.scoring.cross_fit import CrossFit, update_cross_fit
 from qa_dist.training.evaluation import Evaluator
 from qa_dist.training.steps.backends import Backend
-from qa_dist.training.steps.state import TrainingState, copy_weights_to_host
+from qa_dist.training.steps.state import TrainingState
 from qa_dist.training.steps.step import Step
 
 TRAIN_SAMPLE_SIZE = 500  # training questions scored at each evaluation, to show overfitting
@@ -48,10 +48,9 @@ class ModelSelector:
         """Return the dev answers, their scores, and the scores on the training sample."""
         state = self.state
         step = self.step
-        if not step.config.ema:
-            step.averaged.load_state_dict(step.network.state_dict())
-        dev = self.dev_evaluator.evaluate(stop)
-        train_scores = self.train_evaluator.evaluate(stop).summarize_scores()
+        with step.use_evaluation_mode():
+            dev = self.dev_evaluator.evaluate(stop)
+            train_scores = self.train_evaluator.evaluate(stop).summarize_scores()
         dev_scores = dev.summarize_scores()
 
         if state.cross_fit or state.best_outcomes is None:
@@ -64,9 +63,10 @@ class ModelSelector:
             state.best_f1 = dev_scores.f1
             state.best_step = state.step
             state.evaluations_since_best = 0
-            state.best_weights = copy_weights_to_host(step.averaged)
             state.best_outcomes = torch.from_numpy(dev.outcomes.view(np.uint8))
-            self.save_best_model()
+            self.backend.write_weights(step.averaged, self.run.weights_file)
+            if self.backend.rank == 0:
+                step.model.save(self.run.model_directory, step.precision)
         return dev, dev_scores, train_scores
 
     def get_cross_fit(self) -> CrossFit | None:
@@ -78,12 +78,6 @@ class ModelSelector:
         return ScoredAnswers(
             self.dev_evaluator.key, self.state.best_outcomes.numpy().view(PREDICTION)
         )
-
-    def save_best_model(self) -> None:
-        if self.backend.rank == 0:
-            self.step.model.save(
-                self.run.model_directory, self.state.best_weights, self.step.precision
-            )
 
     def _build_predictor(self, featurizer: Featurizer) -> Predictor:
         return Predictor(self.step.model, self.step.averaged, featurizer, self.step.precision)

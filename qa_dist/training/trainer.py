@@ -11,6 +11,7 @@ from qa_dist.errors import DivergenceError
 from qa_dist.model.core.saved import copy_plugin_sources
 from qa_dist.runs.records import MetricsLine, TrainingSummary
 from qa_dist.runs.result_files import write_result_files
+from qa_dist.runs.retention import discard_checkpoints, is_disposable
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.signals import Interrupted, StopRequest
 from qa_dist.training.checkpoints import Checkpointer
@@ -19,6 +20,7 @@ from qa_dist.training.reporting.metrics import MetricsRecorder
 from qa_dist.training.reporting.monitor import MainMonitor, Monitor
 from qa_dist.training.selection import ModelSelector
 from qa_dist.training.steps.backends import Backend
+from qa_dist.training.steps.step import Step
 
 GPU_STEPS_BETWEEN_READS = 25  # reading a loss makes the host wait for the device
 
@@ -28,6 +30,7 @@ class Trainer:
         self,
         run: RunDirectory,
         backend: Backend,
+        step: Step,
         probe_results: gpu_path.ProbeResults,
         stop: StopRequest,
     ) -> None:
@@ -36,8 +39,8 @@ class Trainer:
         self.stop = stop
         spec = run.read_spec()
         self.config = spec.config
-        self.step = backend.create_step(spec)
-        self.schedule = self.step.schedule
+        self.step = step
+        self.schedule = step.schedule
         self.monitor = Monitor()
         if backend.rank == 0:
             copy_plugin_sources(run.model_directory, self.config.model)
@@ -59,24 +62,35 @@ class Trainer:
     def fit(self) -> None:
         """Train to the end. When asked to stop, saves and raises Interrupted."""
         state = self.state
+        has_final_checkpoint = False
+        try:
+            self._take_remaining_steps()
+            # The final evaluation is not on the schedule. It follows the last checkpoint, so that
+            # a longer run which continues from that checkpoint equals one that never stopped.
+            if has_final_checkpoint := self.config.train.is_continuable:
+                self._save_checkpoint()
+            if state.unlogged_steps:
+                self.metrics.record_loss()
+            if state.evaluated_step < state.step or state.best_outcomes is None:
+                self._evaluate()
+        except Interrupted:
+            if not has_final_checkpoint:
+                self._save_checkpoint()
+            raise
+        self._finish_run()
+
+    def _take_remaining_steps(self) -> None:
+        state = self.state
         schedule = self.schedule
         patience = self.config.train.patience or math.inf
-        try:
-            while True:
-                if schedule.is_evaluation_step(state.step) and state.evaluated_step < state.step:
-                    self._evaluate()
-                if state.step >= schedule.total_steps or state.evaluations_since_best >= patience:
-                    break
-                self.take_step()
-                if self._should_synchronize(state.step):
-                    self._synchronize_ranks()
-        except Interrupted:
-            self._save_checkpoint()
-            raise
-        # The final evaluation is not on the schedule. It follows the last checkpoint, so that a
-        # longer run which continues from that checkpoint equals one that never stopped.
-        self._save_checkpoint()
-        self._finish_run()
+        while True:
+            if schedule.is_evaluation_step(state.step) and state.evaluated_step < state.step:
+                self._evaluate()
+            if state.step >= schedule.total_steps or state.evaluations_since_best >= patience:
+                return
+            self.take_step()
+            if self._should_synchronize(state.step):
+                self._synchronize_ranks()
 
     def take_step(self) -> None:
         self.metrics.count_step(self.step.run(self.state.step))
@@ -120,13 +134,8 @@ class Trainer:
         self.checkpointer.save(self.state)
 
     def _finish_run(self) -> None:
-        if self.state.unlogged_steps:
-            self.metrics.record_loss()
-        if self.state.evaluated_step < self.state.step or self.state.best_outcomes is None:
-            self._evaluate()
         self.metrics.record_elapsed_time()
         if self.backend.rank == 0:
-            self.selector.save_best_model()
             self.checkpointer.prune(keep_count=1)
             result = write_result_files(
                 self.run,
@@ -134,6 +143,9 @@ class Trainer:
                 self.selector.get_cross_fit(),
                 self._build_summary(),
             )
+            has_trained = self.state.step > self.first_step
+            if not self.config.train.is_continuable and (has_trained or is_disposable(self.run)):
+                discard_checkpoints(self.run)
             self.monitor.show_result(result)
 
     def _log_setup(self) -> None:
@@ -142,6 +154,8 @@ class Trainer:
             f"{self.schedule.total_steps:,} steps on {backend.world_size} × {backend.device.type} "
             f"({torch.get_num_threads()} threads) in {backend.precision}"
         )
+        if (count := self.step.config.micro_batch_count) > 1:
+            self.monitor.log(f"each rank splits its batch into {count} micro-batches")
         if warning := get_small_batch_warning(self.config.train.batch_size, backend.world_size):
             self.monitor.log(warning)
 
@@ -154,7 +168,7 @@ class Trainer:
             steps=state.step,
             best_step=state.best_step,
             stopped_early=state.step < self.schedule.total_steps,
-            parameters=sum(parameter.numel() for parameter in self.step.network.parameters()),
+            parameters=self.step.parameter_count,
             train_examples=len(self.schedule.training_set.questions),
             left_out=self.schedule.training_set.left_out,
             train_seconds=state.seconds,
@@ -162,6 +176,8 @@ class Trainer:
             device_hours=state.device_seconds / 3600,
             device=torch.cuda.get_device_name() if backend.on_gpu else "cpu",
             gpu_path=state.gpu_path,
+            accumulation=self.step.config.micro_batch_count,
+            activation_checkpointing=self.step.config.activation_checkpointing,
             world_size=backend.world_size,
             backend=self.config.train.backend,
             precision=backend.precision,

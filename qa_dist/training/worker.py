@@ -11,13 +11,14 @@ from pathlib import Path
 
 import torch
 
-from qa_dist.errors import DivergenceError, InputError, LostOwnershipError
+from qa_dist.errors import DivergenceError, InputError, LostOwnershipError, RestartError
 from qa_dist.runs import process
 from qa_dist.runs.lease import Lease
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.signals import ExitStatus, Interrupted, StopRequest
 from qa_dist.storage import guard_writes, hold_lock, remove_staging_paths
 from qa_dist.training.exits import run_and_exit
+from qa_dist.training.memory import MemoryFitter
 from qa_dist.training.pending_sets import evaluate_pending_sets
 from qa_dist.training.probe.gpu_checks import configure_gpu
 from qa_dist.training.probe.gpu_path import ProbeResults, probe_gpu
@@ -69,7 +70,7 @@ def train_run(
         status = ExitStatus.FINISHED
         result = backend.gather(run.read_result())[0]
         if result is None:
-            status = _run_trainer(Trainer(run, backend, probe_results, stop))
+            status = _train_within_memory(run, backend, probe_results, stop)
         elif backend.rank == 0:
             print(f"already finished: EM {result.em:.2f}  F1 {result.f1:.2f}  in {run.path}")
         if status == ExitStatus.FINISHED:
@@ -98,6 +99,27 @@ def _take_ownership(
     remove_staging_paths(
         run.path, run.checkpoints_directory, run.model_directory, only_abandoned=False
     )
+
+
+def _train_within_memory(
+    run: RunDirectory, backend: Backend, probe_results: ProbeResults, stop: StopRequest
+) -> ExitStatus:
+    """Train, and go back to the last checkpoint whenever smaller micro-batches are needed."""
+    fitter = MemoryFitter(run, backend)
+    step = fitter.create_step()
+    while True:
+        try:
+            return _run_trainer(Trainer(run, backend, step, probe_results, stop))
+        except Exception as error:
+            if not fitter.handle_error(error):
+                raise
+        message = f"out of memory; the run continues with {fitter.describe_choice()}"
+        if backend.world_size > 1:  # the other ranks are waiting in a collective
+            raise RestartError(f"{message} when it is started again")
+        print(message, file=sys.stderr)
+        del step
+        backend.free_memory()
+        step = fitter.create_step()
 
 
 def _run_trainer(trainer: Trainer) -> ExitStatus:

@@ -37,7 +37,7 @@ def test_values_are_converted_by_declared_type_not_by_yaml_inference(tmp_path):
         ("model.cell=rnn", ["'rnn'", "'lstm'"]),
         ("model.attention=bidaff", ["'bidaff'", "'bidaf'"]),
         ("model.attention=nowhere:Mine", ["'nowhere'"]),
-        ("train.zero_stage=3", ["train.zero_stage", "'3'"]),
+        ("train.zero_stage=4", ["train.zero_stage", "'4'"]),
         ("cluster.account=a\nb", ["cluster.account"]),
         ("data.train=absent.json", ["'absent.json'"]),
         ("data.dev=squad-1.1-deev", ["'squad-1.1-dev'"]),

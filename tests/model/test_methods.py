@@ -16,7 +16,7 @@ from qa_dist.model.transformer.hybrid import HybridNetwork
 from qa_dist.model.transformer.network import build_encoder, read_encoder_config
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
-from qa_dist.training.steps.step import DataParallelStep
+from qa_dist.training.steps.data_parallel import DataParallelStep
 from tests.helpers import (
     assert_same_run,
     build_spec,

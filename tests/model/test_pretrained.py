@@ -16,7 +16,7 @@ from qa_dist.data.examples.windows import LARGEST_WINDOW, Windows
 from qa_dist.data.formats.layouts import GoldAnswer, Question
 from qa_dist.data.store.pretrained import InputFormat
 from qa_dist.model.transformer.batches import SubwordFeaturizer
-from qa_dist.training.steps.step import DataParallelStep
+from qa_dist.training.steps.data_parallel import DataParallelStep
 from tests.helpers import (
     assert_same_run,
     build_spec,

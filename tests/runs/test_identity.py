@@ -13,7 +13,7 @@ from qa_dist.config.site import Site
 from qa_dist.data.encoding.tokens import TOKENIZERS
 from qa_dist.runs.format_1 import SpecResolver, build_format_1_spec
 from qa_dist.runs.identity import compute_identity
-from qa_dist.training.steps.step import DataParallelStep
+from qa_dist.training.steps.data_parallel import DataParallelStep
 from tests.helpers import build_spec, clear_code_caches, run_process, write_files
 
 PLUGIN = '''

@@ -10,7 +10,7 @@ from qa_dist.model.core.span_model import compute_span_losses
 from qa_dist.model.ops.precision import use_precision
 from qa_dist.model.word_model import WordModel
 from qa_dist.training.steps import optimizers
-from qa_dist.training.steps.step import DataParallelStep
+from qa_dist.training.steps.data_parallel import DataParallelStep
 from tests.helpers import build_spec
 
 CPU = torch.device("cpu")

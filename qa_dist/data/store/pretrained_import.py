@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from transformers import MODEL_FOR_QUESTION_ANSWERING_MAPPING, AutoConfig, AutoTokenizer
 
 from qa_dist.data.store.pretrained import WEIGHT_PATTERNS, Provenance
@@ -27,10 +29,21 @@ def import_model(name: str, target: Path) -> None:
     config.save_pretrained(target)
     tokenizer.save_pretrained(target)
     for file in weight_files:
-        shutil.copyfile(file, target / file.name)
+        _copy_weights(file, target / file.name)
     files = {*weight_files, *(file for pattern in _TEXT_PATTERNS for file in source.glob(pattern))}
     content = hash_value({file.name: hash_file(file) for file in files})
     Provenance(content=content, location=location).write(target / "source.json")
+
+
+def _copy_weights(source: Path, target: Path) -> None:
+    """Store 16-bit safetensors as float32, so that ranks can map the file instead of loading it."""
+    weights = load_file(source) if source.suffix == ".safetensors" else {}
+    if names := [name for name in weights if weights[name].dtype in (torch.half, torch.bfloat16)]:
+        save_file(
+            weights | {name: weights[name].float() for name in names}, target, {"format": "pt"}
+        )
+    else:
+        shutil.copyfile(source, target)
 
 
 def _download_model(name: str) -> tuple[Path, str]:

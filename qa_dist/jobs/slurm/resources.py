@@ -1,15 +1,16 @@
 """From `cluster` settings to what a SLURM job requests."""
 
+import math
 import os
 from typing import Any
 
 from qa_dist.config.schema import ClusterConfig
 from qa_dist.errors import InputError
+from qa_dist.runs.footprint import MIN_GPU_BYTES, Footprint
 
 _MAX_WARNING_SECONDS = 120  # before the time limit
 _AUTO_RUNS_PER_JOB = 4  # within the cores and memory that sites usually give one GPU
 _SUPERVISOR_GB = 2
-_RANK_GB = 3
 _RESERVED_SBATCH_OPTIONS = {
     *("array", "cpus-per-task", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node"),
     *("output", "signal", "time"),
@@ -24,15 +25,21 @@ def check_sbatch_options(cluster: ClusterConfig) -> None:
         )
 
 
-def count_runs_per_job(cluster: ClusterConfig) -> int:
+def get_rank_gb(cluster: ClusterConfig, footprint: Footprint) -> int:
+    return math.ceil(footprint.get_host_bytes(is_on_gpu=cluster.gpus_per_node > 0) / 2**30)
+
+
+def count_runs_per_job(cluster: ClusterConfig, footprint: Footprint) -> int:
     """Return a job's concurrent runs. `auto` stays within the configured cores and memory."""
     if cluster.runs_per_gpu != "auto":
         return cluster.runs_per_gpu
     if not cluster.packs_automatically or _sets_memory_option(cluster):
         return 1
-    limits = [_AUTO_RUNS_PER_JOB, cluster.cpus_per_task or _AUTO_RUNS_PER_JOB]
+    # The GPU's size is unknown here, so it is taken to hold that many of the smallest runs.
+    gpu_limit = _AUTO_RUNS_PER_JOB * MIN_GPU_BYTES // footprint.gpu_bytes
+    limits = [gpu_limit, cluster.cpus_per_task or _AUTO_RUNS_PER_JOB]
     if cluster.memory_gb:
-        limits.append(int((cluster.memory_gb - _SUPERVISOR_GB) / _RANK_GB))
+        limits.append(int((cluster.memory_gb - _SUPERVISOR_GB) / get_rank_gb(cluster, footprint)))
     return max(1, min(limits))
 
 
@@ -42,7 +49,9 @@ def get_slurm_cluster(cluster: ClusterConfig) -> str | None:
     return cluster.sbatch.get("clusters") or variable or None
 
 
-def get_resource_parameters(cluster: ClusterConfig, run_count: int) -> dict[str, Any]:
+def get_resource_parameters(
+    cluster: ClusterConfig, footprint: Footprint, run_count: int
+) -> dict[str, Any]:
     """Return submitit's parameters for a job that has `run_count` runs active at a time."""
     process_count = cluster.ranks_per_node * run_count
     cpu_count = max(2, process_count)
@@ -56,7 +65,9 @@ def get_resource_parameters(cluster: ClusterConfig, run_count: int) -> dict[str,
         resources.insert(
             0, ":".join(filter(None, ["gpu", cluster.gpu_type, str(cluster.gpus_per_node)]))
         )
-    memory_gb = cluster.memory_gb or _SUPERVISOR_GB + _RANK_GB * process_count
+    memory_gb = (
+        cluster.memory_gb or _SUPERVISOR_GB + get_rank_gb(cluster, footprint) * process_count
+    )
     return {
         "partition": cluster.partition,
         "account": cluster.account,

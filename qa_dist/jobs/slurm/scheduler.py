@@ -21,7 +21,13 @@ from qa_dist.jobs.slurm.queue import (
     read_queue,
     run_slurm_command,
 )
-from qa_dist.jobs.slurm.resources import check_sbatch_options, count_runs_per_job, get_slurm_cluster
+from qa_dist.jobs.slurm.resources import (
+    check_sbatch_options,
+    count_runs_per_job,
+    get_rank_gb,
+    get_slurm_cluster,
+)
+from qa_dist.runs.footprint import Footprint
 from qa_dist.storage import read_last_line
 from qa_dist.sweep.job_records import JobPhase, JobStatus, JobSubmission
 from qa_dist.sweep.sweep_directory import SweepDirectory
@@ -53,19 +59,20 @@ class SlurmScheduler(Scheduler):
         for cluster in resources:
             check_sbatch_options(cluster)
 
-    def count_packed_runs(self, cluster: ClusterConfig) -> int:
-        return count_runs_per_job(cluster)
+    def count_packed_runs(self, cluster: ClusterConfig, footprint: Footprint) -> int:
+        return count_runs_per_job(cluster, footprint)
 
     def plan_submissions(self, request: JobRequest) -> list[JobSubmission]:
         """Group runs by their resources, pack them into jobs, and split those into arrays."""
         groups = defaultdict(list)
         for name, cluster in request.resources.items():
-            groups[cluster.model_dump_json()].append(name)
+            footprint = request.footprints[name]
+            runs_per_job = count_runs_per_job(cluster, footprint)
+            groups[cluster, get_rank_gb(cluster, footprint), runs_per_job].append(name)
 
         submissions: list[JobSubmission] = []
-        for names in groups.values():
-            cluster = request.resources[names[0]]
-            job_count = _count_jobs(cluster, len(names), len(groups))
+        for (cluster, _, runs_per_job), names in groups.items():
+            job_count = _limit_jobs(cluster, math.ceil(len(names) / runs_per_job), len(groups))
             jobs = [names[index::job_count] for index in range(job_count)]
             for first in range(0, job_count, cluster.max_array_size):
                 array = jobs[first : first + cluster.max_array_size]
@@ -74,7 +81,7 @@ class SlurmScheduler(Scheduler):
                     scheduler=self.name,
                     jobs=array,
                     retries=cluster.retries,
-                    max_concurrent_runs=min(count_runs_per_job(cluster), len(array[0])),
+                    max_concurrent_runs=min(runs_per_job, len(array[0])),
                     slurm_cluster=get_slurm_cluster(cluster),
                 )
                 submissions.append(submission)
@@ -168,9 +175,8 @@ def _list_queued_job_ids(request: JobRequest) -> list[str]:
     return sorted(job_ids - {""})
 
 
-def _count_jobs(cluster: ClusterConfig, run_count: int, group_count: int) -> int:
-    """Count the jobs to submit. Under `max_queued` each takes more runs, so no launcher waits."""
-    job_count = math.ceil(run_count / count_runs_per_job(cluster))
+def _limit_jobs(cluster: ClusterConfig, job_count: int, group_count: int) -> int:
+    """Return how many jobs to submit. Under `max_queued` each takes more runs, so none waits."""
     if not cluster.max_queued:
         return job_count
     queued_count = 0

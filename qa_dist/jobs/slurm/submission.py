@@ -91,6 +91,7 @@ def create_executor(
     earlier_ids: Sequence[str] = (),
 ) -> ArrayExecutor:
     cluster = request.resources[submission.jobs[0][0]]
+    footprint = request.footprints[submission.jobs[0][0]]
     dependency = None
     if cluster.max_parallel and earlier_ids:  # SLURM throttles each array separately
         array_ids = sorted({job_id.partition("_")[0] for job_id in earlier_ids})
@@ -105,7 +106,7 @@ def create_executor(
     python = shlex.join(cluster.python or [sys.executable])
     executor = ArrayExecutor(sweep.get_job_file(submission.token, "slurm"), python=python)
     executor.update_parameters(
-        **get_resource_parameters(cluster, submission.max_concurrent_runs),
+        **get_resource_parameters(cluster, footprint, submission.max_concurrent_runs),
         job_name=JOB_PREFIX + submission.token,
         array_parallelism=cluster.max_parallel or len(submission.jobs),
         dependency=dependency,

@@ -1,6 +1,5 @@
 """All that the trainer, the evaluator and `qa_dist.load` know about a model."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -57,8 +56,8 @@ class Model(Protocol):
     def find_spans(self, outputs: Any, batch: Any, count: int) -> Spans:
         """Return each example's `count` best spans, with their scores."""
 
-    def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
-        """Write what `factory.load_model` reads."""
+    def save(self, model_directory: Path, precision: str) -> None:
+        """Write what `factory.load_model` reads besides the weights file, which comes first."""
 
 
 def compute_training_losses(model: Model, network: nn.Module, outputs: Any, batch: Any) -> Tensor:

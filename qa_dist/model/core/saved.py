@@ -1,13 +1,10 @@
 """A model directory: weights, settings and vocabulary, none of which can run code when loaded."""
 
 import filecmp
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from torch import nn
 
 from qa_dist.config.code import hash_logic, list_source_files
 from qa_dist.config.plugin_files import list_resource_files
@@ -24,10 +21,9 @@ from qa_dist.data.examples.vocabulary import Vocabulary
 from qa_dist.data.store import cache
 from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.errors import InputError
-from qa_dist.storage import CorruptFileError, Record, get_last_line, write_atomically
-
-MANIFEST = "model.json"
-_WEIGHTS = "weights.safetensors"
+from qa_dist.model.core.weights import read_weights
+from qa_dist.runs.model_directory import MANIFEST, WEIGHTS, find_model_directory
+from qa_dist.storage import Record, get_last_line
 
 
 class ModelManifest(Record):
@@ -41,14 +37,6 @@ class ModelManifest(Record):
     precision: str  # of the run's evaluations
 
 
-def write_model(
-    model_directory: Path, manifest: ModelManifest, weights: Mapping[str, Tensor]
-) -> None:
-    with write_atomically(model_directory / _WEIGHTS) as staging:
-        staging.write_bytes(save(dict(weights)))
-    manifest.write(model_directory / MANIFEST)
-
-
 def copy_plugin_sources(model_directory: Path, config: ModelConfig) -> None:
     """Store the plug-ins with the model, whose weights are valid only for this version of them."""
     if files := list_user_files([config]):
@@ -56,15 +44,6 @@ def copy_plugin_sources(model_directory: Path, config: ModelConfig) -> None:
             copy_files(files, model_directory / "plugin")
         with suppress(OSError):  # a compute node's cache may be read-only
             store_snapshot("plugins", files)  # so that the user may load it without PYTHONPATH
-
-
-def find_model_directory(path: Path) -> Path:
-    for directory in (path / "model", path):
-        if (directory / MANIFEST).is_file():
-            return directory
-    if (path / "sweep.json").is_file():
-        raise InputError(f"{str(path)!r} is a sweep; `qa-dist leaderboard` names its best run")
-    raise InputError(f"{str(path)!r} is not an exported model, nor a run that has saved weights")
 
 
 def read_manifest(model_directory: Path) -> ModelManifest:
@@ -81,20 +60,13 @@ def read_manifest(model_directory: Path) -> ModelManifest:
     return manifest
 
 
-def read_weights(model_directory: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(model_directory / _WEIGHTS)
-    except SafetensorError as error:
-        raise CorruptFileError(f"{model_directory / _WEIGHTS} is damaged: {error}") from None
-
-
 def load_initial_weights(
     network: nn.Module, path: Path, excluded_prefix: str | None = None
 ) -> None:
     """Load the weights that a stored model shares with `network`, which may have other layers."""
     weights = {
         name: tensor
-        for name, tensor in read_weights(find_model_directory(path)).items()
+        for name, tensor in read_weights(find_model_directory(path) / WEIGHTS).items()
         if not (excluded_prefix and name.startswith(excluded_prefix))
     }
     try:

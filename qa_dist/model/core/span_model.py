@@ -1,6 +1,5 @@
 """What the built-in models share: their networks give (B, 2, N) start and end logits."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from qa_dist.data.examples.vocabulary import Vocabulary
 from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.model.core.decoding import Spans, decode_spans, reweigh_no_answer
 from qa_dist.model.core.padding import NO_TARGET
-from qa_dist.model.core.saved import ModelManifest, write_model
+from qa_dist.model.core.saved import ModelManifest
+from qa_dist.runs.model_directory import MANIFEST
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,14 @@ class SpanModel:
         assert max_span
         return decode_spans(logits, max_span, self.vocabulary.no_answer, count, is_blank)
 
-    def _write_files(
-        self,
-        model_directory: Path,
-        weights: Mapping[str, Tensor],
-        precision: str,
-        vectors: EncodedFile | None = None,
+    def _write_manifest(
+        self, model_directory: Path, precision: str, vectors: EncodedFile | None
     ) -> None:
         config = self.config.model_copy(update={"init_from": None})  # a stored model is whole
         manifest = ModelManifest(
             model=config, vocabulary=self.vocabulary, vectors=vectors, precision=precision
         )
-        write_model(model_directory, manifest, weights)
+        manifest.write(model_directory / MANIFEST)
 
 
 def compute_span_losses(logits: Tensor, targets: Tensor) -> Tensor:

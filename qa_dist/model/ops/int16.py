@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 MIN_INT16_WIDTH = 96  # in a narrower layer, rounding the operands costs more than it saves
 
@@ -23,7 +22,7 @@ class Int16Layer(nn.Module):
 
     def apply_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not (self.is_int16 and _is_supported(x, weight)):
-            return linear(x, weight, bias)
+            return nn.functional.linear(x, weight, bias)  # ZeRO 3 replaces this function
         return _Int16Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 

@@ -14,9 +14,11 @@ from qa_dist.data.store.encoded_file import PreparedData
 from qa_dist.data.store.pretrained import InputFormat
 from qa_dist.model.core import saved
 from qa_dist.model.core.interface import Model
+from qa_dist.model.core.weights import read_weights
 from qa_dist.model.network import build_network
 from qa_dist.model.word_model import WordModel
 from qa_dist.runs.first_stages import check_stage_is_finished
+from qa_dist.runs.model_directory import MANIFEST, WEIGHTS, find_model_directory
 
 
 def create_model(config: Config, data: PreparedData) -> Model:
@@ -39,15 +41,18 @@ def create_model(config: Config, data: PreparedData) -> Model:
         training_set, data["train"].tokens, width, config.data.lookup, config.model.tuned_words
     )
     if config.model.init_from:  # these index its embeddings
-        directory = saved.find_model_directory(Path(config.model.init_from))
-        stored = saved.ModelManifest.read(directory / saved.MANIFEST).vocabulary
+        directory = find_model_directory(Path(config.model.init_from))
+        stored = saved.ModelManifest.read(directory / MANIFEST).vocabulary
         vocabulary = replace(vocabulary, alphabet=stored.alphabet, tuned_words=stored.tuned_words)
     return WordModel(model_config, vocabulary, vectors_file, vectors, config.train.kernels)
 
 
-def load_model(path: Path) -> tuple[Model, nn.Module, str]:
-    """Return a run's or export's model, its trained network, and its evaluation's precision."""
-    model_directory = saved.find_model_directory(path)
+def load_model(path: Path, is_mapped: bool = False) -> tuple[Model, nn.Module, str]:
+    """Return a run's or export's model, its trained network, and its evaluation's precision.
+
+    With `is_mapped`, the weights are read as they are used, so their file must not be replaced.
+    """
+    model_directory = find_model_directory(path)
     manifest = saved.read_manifest(model_directory)
     config = manifest.model
     vocabulary = manifest.vocabulary
@@ -59,7 +64,7 @@ def load_model(path: Path) -> tuple[Model, nn.Module, str]:
         vectors = saved.open_vectors(model_directory, manifest)
         model = WordModel(config, vocabulary, manifest.vectors, vectors)
     network = model.build_network()
-    network.load_state_dict(saved.read_weights(model_directory))
+    network.load_state_dict(read_weights(model_directory / WEIGHTS), assign=is_mapped)
     return model, network.eval(), manifest.precision
 
 

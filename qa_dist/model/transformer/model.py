@@ -2,7 +2,7 @@
 
 import filecmp
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,11 +24,13 @@ from qa_dist.model.core import saved
 from qa_dist.model.core.decoding import Spans
 from qa_dist.model.core.saved import load_initial_weights
 from qa_dist.model.core.span_model import SpanModel
+from qa_dist.model.core.weights import read_weights
 from qa_dist.model.network import set_kernels
 from qa_dist.model.transformer.batches import SubwordBatch, SubwordFeaturizer
 from qa_dist.model.transformer.freezing import freeze_encoder, get_merged_weights
 from qa_dist.model.transformer.hybrid import HybridNetwork
 from qa_dist.model.transformer.network import TransformerNetwork, build_encoder, read_encoder_config
+from qa_dist.runs.model_directory import MANIFEST, WEIGHTS, find_model_directory
 from qa_dist.storage import write_atomically
 
 
@@ -61,7 +63,7 @@ class TransformerModel(SpanModel):
     def find_spans(self, outputs: Tensor, batch: SubwordBatch, count: int) -> Spans:
         return self._decode_spans(outputs, count, batch.is_blank.bool())
 
-    def save(self, model_directory: Path, weights: Mapping[str, Tensor], precision: str) -> None:
+    def save(self, model_directory: Path, precision: str) -> None:
         if not (model_directory / "pretrained").exists():
             with write_atomically(model_directory / "pretrained") as staging:
                 ignore = shutil.ignore_patterns(*WEIGHT_PATTERNS, *RECORD_PATTERNS)
@@ -69,13 +71,13 @@ class TransformerModel(SpanModel):
                 if self.config.freezes_weights:
                     self._store_frozen_weights(model_directory, staging)
                 self.input_format.write(staging / "source.json")
-        self._write_files(model_directory, weights, precision)
+        self._write_manifest(model_directory, precision, vectors=None)
 
     def export(self, network: TransformerNetwork, target: Path) -> None:
         """Write the files that AutoModelForQuestionAnswering and AutoTokenizer read."""
-        if (
-            type(network).compute_scores is not TransformerNetwork.compute_scores
-            or self.config.hybrid
+        methods = "forward", "compute_scores"
+        if any(
+            getattr(type(network), name) is not vars(TransformerNetwork)[name] for name in methods
         ):
             key = "model.hybrid" if self.config.hybrid else "model.network"
             raise InputError(f"--format transformers cannot hold the layers of this run's {key}")
@@ -117,11 +119,11 @@ def _load_trained_encoder(
     path: Path, encoder_config: transformers.PreTrainedConfig
 ) -> transformers.PreTrainedModel:
     """Return a stored model's encoder, with its adapters merged. It needs none of its plug-ins."""
-    directory = saved.find_model_directory(path)
-    config = saved.ModelManifest.read(directory / saved.MANIFEST).model
+    directory = find_model_directory(path)
+    config = saved.ModelManifest.read(directory / MANIFEST).model
     weights = {
         name.removeprefix("model."): tensor
-        for name, tensor in saved.read_weights(directory).items()
+        for name, tensor in read_weights(directory / WEIGHTS).items()
         if name.startswith("model.")
     }
     if config.freezes_weights:
@@ -129,7 +131,7 @@ def _load_trained_encoder(
         stored.load_state_dict(weights)
         weights = get_merged_weights(stored)
     encoder = build_encoder(encoder_config, None)
-    encoder.load_state_dict(weights)
+    encoder.load_state_dict(weights, assign=True)
     return encoder
 
 

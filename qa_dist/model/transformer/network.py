@@ -1,11 +1,14 @@
 """A `transformers` question-answering model, with faster attention, dropout and linear layers."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.initialization import no_init_weights
 
 from qa_dist.config.schema import ModelConfig
 from qa_dist.model.layers import Text, mask_logits
@@ -13,7 +16,7 @@ from qa_dist.model.ops.dropout import Dropout
 from qa_dist.model.ops.int16 import Linear
 from qa_dist.model.transformer.attention import ATTENTION_BACKEND
 from qa_dist.model.transformer.batches import SubwordBatch
-from qa_dist.model.transformer.freezing import freeze_encoder, get_depths
+from qa_dist.model.transformer.freezing import find_layers, freeze_encoder, get_depths
 
 
 class TransformerNetwork(nn.Module):
@@ -35,6 +38,14 @@ class TransformerNetwork(nn.Module):
 
     def get_encoder_depths(self) -> dict[nn.Parameter, int]:
         return get_depths(self.model)
+
+    def checkpoint_activations(self) -> None:
+        """Keep only each layer's input, and compute the rest again in the backward pass."""
+        for layer in find_layers(self.model):
+            # Under ZeRO 3 a parameter's shape changes, which the check would take for an error.
+            layer.forward = partial(
+                checkpoint, layer.forward, use_reentrant=False, determinism_check="none"
+            )
 
     def compute_states(self, batch: SubwordBatch) -> Tensor:
         """Return (B, T, `model.config.hidden_size`): the top layer's state of each input token."""
@@ -66,7 +77,7 @@ def read_encoder_config(
 def build_encoder(
     config: transformers.PreTrainedConfig, weights_directory: Path | None
 ) -> transformers.PreTrainedModel:
-    """Build the encoder and its span head. Without `weights_directory`, the weights are random."""
+    """Build the encoder and its span head. Its weights are mapped from files, or left unset."""
     transformers.logging.set_verbosity_error()  # `probe` has checked the missing weights
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
@@ -75,4 +86,5 @@ def build_encoder(
     model_class = transformers.AutoModelForQuestionAnswering
     if weights_directory:
         return model_class.from_pretrained(weights_directory, config=config, **options)
-    return model_class.from_config(config, **options)
+    with no_init_weights():
+        return model_class.from_config(config, **options)

@@ -13,7 +13,7 @@ from qa_dist.model.ops.recurrence import BiRNN
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.training.probe.isolation import ProbeResult
 from qa_dist.training.steps.capture import GraphExecutor
-from qa_dist.training.steps.step import DataParallelStep
+from qa_dist.training.steps.data_parallel import DataParallelStep
 
 # Of the relative error against fp32: several times what rounding causes.
 KERNEL_TOLERANCES = {"fp16": 0.005, "bf16": 0.04}

@@ -22,6 +22,7 @@ from qa_dist.runs.run_directory import RunSpec
 from qa_dist.storage import get_cache_root, hash_value
 from qa_dist.training.probe.gpu_checks import check_capture, check_kernel
 from qa_dist.training.probe.isolation import Check, ProbeResult, get_probe_result
+from qa_dist.training.steps.backends import is_overlapped
 from qa_dist.training.steps.capture import GraphExecutor
 from qa_dist.training.steps.step import Step
 
@@ -63,13 +64,13 @@ def probe_gpu(spec: RunSpec) -> ProbeResults:
         elif train.kernels == "fused":
             probe_results[kind] = _REQUESTED
         elif train.kernels == "auto":
-            row_count = math.ceil(batch_size / train.accumulation)
+            row_count = math.ceil(batch_size / train.micro_batch_count)
             check = partial(check_kernel, kind, precision, row_count, device)
             probe_results[kind] = probe(kind, check, row_count)
 
     if train.cuda_graphs is True:
         probe_results[CAPTURE] = _REQUESTED
-    elif train.cuda_graphs == "auto" and train.backend == "ddp":
+    elif train.cuda_graphs == "auto" and train.backend == "ddp" and not is_overlapped(spec):
         path = choose_path(probe_results, {}, lambda _: None)
         rank_train = train.model_copy(update={"batch_size": batch_size})
         rank_config = config.model_copy(update={"train": rank_train})
@@ -79,7 +80,13 @@ def probe_gpu(spec: RunSpec) -> ProbeResults:
         )
         model_hash = compute_identity(rank_config, spec.data).step_cost_hash
         probe_results[CAPTURE] = probe(
-            CAPTURE, check, model_hash, path, train.kernels, train.accumulation
+            CAPTURE,
+            check,
+            model_hash,
+            path,
+            train.kernels,
+            train.micro_batch_count,
+            train.activation_checkpointing,
         )
     return probe_results
 

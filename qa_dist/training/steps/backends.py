@@ -6,21 +6,29 @@ evaluation and the saved model do not depend on the backend.
 
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
+from torch import Tensor, nn
 
 from qa_dist.config.schema import TrainConfig
 from qa_dist.errors import InputError
+from qa_dist.model.core.weights import list_names_in_file_order, write_weights
 from qa_dist.model.ops.precision import resolve_precision
+from qa_dist.runs.footprint import estimate_footprint
 from qa_dist.runs.process import find_free_port
 from qa_dist.runs.run_directory import RunSpec
+from qa_dist.training.steps.data_parallel import DataParallelStep
 from qa_dist.training.steps.deepspeed_step import DeepSpeedStep
-from qa_dist.training.steps.step import DataParallelStep, Step
+from qa_dist.training.steps.overlapped import OverlappedStep
+from qa_dist.training.steps.sharding import ZERO_3_SETTINGS, gather_tensor, shard_network
+from qa_dist.training.steps.step import Step
 
 # Long enough for a slow shared file system; short enough that a lost rank frees the allocation.
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+_MIN_OVERLAPPED_PARAMETERS = 10_000_000  # below this, a captured step gains more than overlap
 _IGNORED_VARIABLES = ("ACCELERATE_", "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL")
 
 
@@ -62,7 +70,26 @@ class Backend:
         return InitProcessGroupKwargs("nccl" if self.on_gpu else "gloo", timeout=COLLECTIVE_TIMEOUT)
 
     def create_step(self, spec: RunSpec) -> Step:
-        return DataParallelStep(spec, self.device, self.precision, self.rank, self.world_size)
+        step_class = OverlappedStep if is_overlapped(spec) else DataParallelStep
+        return step_class(spec, self.device, self.precision, self.rank, self.world_size)
+
+    def place_network(self, network: nn.Module) -> None:
+        """Move a network that will only be evaluated to the ranks' devices."""
+        network.to(self.device)
+
+    def write_weights(self, network: nn.Module, path: Path) -> None:
+        """Write the network's weights from rank 0. It is called on all ranks."""
+        weights = network.state_dict(keep_vars=True)
+        gather = gather_tensor if self.config.shards_weights else Tensor.detach
+        if self.rank == 0:
+            write_weights(path, weights, gather)
+        else:
+            for name in list_names_in_file_order(weights):
+                gather(weights[name])
+
+    def free_memory(self) -> None:
+        """Release the steps to which nothing refers any longer."""
+        self.accelerator.free_memory()
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's value, on every rank."""
@@ -80,7 +107,7 @@ class Backend:
 
 
 class DeepSpeedBackend(Backend):
-    """ZeRO 1 or 2."""
+    """ZeRO 1, 2 or 3."""
 
     def _create_accelerator(self) -> Accelerator:
         if "WORLD_SIZE" not in os.environ:  # without these, DeepSpeed looks for MPI
@@ -93,15 +120,15 @@ class DeepSpeedBackend(Backend):
 
         # On a CPU this would compile a C++ extension at start-up; gloo is sufficient.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        settings = {
-            "zero_optimization": {"stage": self.config.zero_stage, "reduce_bucket_size": 5_000_000},
+        zero_settings = {"stage": self.config.zero_stage, "reduce_bucket_size": 5_000_000}
+        self._settings = {
+            "zero_optimization": zero_settings | ZERO_3_SETTINGS,
             "gradient_clipping": self.config.clip,
-            "gradient_accumulation_steps": self.config.accumulation,
+            "gradient_accumulation_steps": 1,  # the step marks its last micro-batch itself
             "train_micro_batch_size_per_gpu": 1,  # required, but used only in its reports
         }
         return Accelerator(
-            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings),
-            gradient_accumulation_steps=self.config.accumulation,
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self._settings, zero3_init_flag=False),
             kwargs_handlers=[self._build_process_group_kwargs()],
         )
 
@@ -110,8 +137,26 @@ class DeepSpeedBackend(Backend):
             self.accelerator, spec, self.device, self.precision, self.rank, self.world_size
         )
 
+    def place_network(self, network: nn.Module) -> None:
+        import deepspeed
+
+        if self.config.shards_weights:
+            shard_network(network, self.device)
+            deepspeed.initialize(model=network, config=self._settings)  # adds the gathering hooks
+        else:
+            super().place_network(network)
+
 
 BACKENDS = {"ddp": Backend, "deepspeed": DeepSpeedBackend}
+
+
+def is_overlapped(spec: RunSpec) -> bool:
+    """Return whether DDP sends the gradients during the backward pass, which prevents capture."""
+    return (
+        int(os.environ.get("WORLD_SIZE", 1)) > 1
+        and spec.config.train.cuda_graphs is not True
+        and estimate_footprint(spec).trained_parameter_count >= _MIN_OVERLAPPED_PARAMETERS
+    )
 
 
 def uses_gpu() -> bool:

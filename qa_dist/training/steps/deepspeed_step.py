@@ -1,4 +1,4 @@
-"""The step under DeepSpeed's ZeRO 1 or 2, which decides on the host and so cannot be captured.
+"""The step under DeepSpeed's ZeRO, which decides on the host and so cannot be captured.
 
 DeepSpeed's fp16 mode halves the weights, and its autocast mode clips gradients while they are
 still scaled. So the loss is scaled here, and each gradient unscaled before DeepSpeed sees it; it
@@ -15,9 +15,10 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from qa_dist.errors import InputError
-from qa_dist.model.core.transfer import Arrays, upload_arrays
+from qa_dist.model.core.transfer import Arrays, Tensors, upload_arrays
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.training.steps.optimizers import is_decayed
+from qa_dist.training.steps.sharding import gather_tensor, shard_network
 from qa_dist.training.steps.step import Step
 
 
@@ -27,12 +28,21 @@ class DeepSpeedStep(Step):
         self._omits_frozen_weights = spec.config.model.freezes_weights
         self.accelerator = accelerator
         self.optimizer = self._build_optimizer()
+        self._shard_size = sum(weights.numel() for weights in self.parameters) // self.world_size
         if self.loss_scale.enabled:
             for parameter in self.parameters:
                 parameter.register_hook(lambda gradient: gradient / self.loss_scale.value)
-        # Stored checkpoints have their weights under this prefix.
-        module = nn.Sequential(OrderedDict(network=self.network))
+        if self.config.shards_weights:
+            module = self.network
+            shard_network(module, self.device)
+        else:  # stored checkpoints have their weights under this prefix
+            module = nn.Sequential(OrderedDict(network=self.network)).to(self.device)
         self.engine, _ = accelerator.prepare(module, self.optimizer)
+
+    def try_longest_examples(self, count: int) -> None:
+        moments = torch.empty(2 * self._shard_size, device=self.device)  # the first step adds these
+        super().try_longest_examples(count)
+        del moments
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         """Group the parameters by their decay and rate, in the order that checkpoints have."""
@@ -54,15 +64,19 @@ class DeepSpeedStep(Step):
         for group, factor in zip(self.optimizer.param_groups, self._group_factors, strict=True):
             group["lr"] = factor * scalars["lr"].item()
         for count, micro_batch in enumerate(micro_batches, 1):
-            loss = self._compute_scaled_loss(self.engine, upload_arrays(micro_batch, self.device))
-            # After the last micro-batch, `backward` also clips and steps. It averages; we sum.
-            self.accelerator.sync_gradients = count == len(micro_batches)
-            self.accelerator.backward(loss * (self.world_size * len(micro_batches)))
+            inputs = upload_arrays(micro_batch, self.device)
+            self._accumulate_gradient(inputs, is_last=count == len(micro_batches))
         overflow = float(self.engine.optimizer.overflow)
         self.loss_scale.update(torch.full((), overflow, device=self.device))
         if self.config.ema:
             average_weight = upload_arrays(scalars, self.device)["average_weight"]
-            self._update_average(parameters_to_vector(self.parameters), average_weight)
+            weights = parameters_to_vector(map(gather_tensor, self.parameters))
+            self._update_average(weights, average_weight)
+
+    def _accumulate_gradient(self, inputs: Tensors, is_last: bool = False) -> None:
+        loss = self._compute_scaled_loss(self.engine, inputs)
+        self.accelerator.sync_gradients = is_last  # then `backward` also clips and steps
+        self.accelerator.backward(loss * self.world_size)  # it averages over the ranks; we sum
 
     def save(self, checkpoint_directory: Path) -> None:
         scaling = {self.precision: tuple(self.loss_scale.state_dict().values())}

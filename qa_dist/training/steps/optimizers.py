@@ -3,6 +3,7 @@
 State is named and stored as torch.optim's is.
 """
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -48,8 +49,8 @@ class FlatOptimizer:
         self.moments = {name: torch.zeros_like(weights) for name in self.moment_names}
         self.step_count = weights.new_zeros(())
 
-    def update(self, gradient: Tensor, lr: Tensor, overflow: Tensor) -> None:
-        """Apply `gradient`. With `overflow` 1, it must be zero, and nothing changes."""
+    def update(self, gradients: list[Tensor], lr: Tensor, overflow: Tensor) -> None:
+        """Apply each segment's gradient. With `overflow` 1, they must be zero; nothing changes."""
         raise NotImplementedError
 
 
@@ -60,32 +61,35 @@ class Adadelta(FlatOptimizer):
     RHO = 0.9
     EPSILON = 1e-6
 
-    def update(self, gradient: Tensor, lr: Tensor, overflow: Tensor) -> None:
-        gradient_squares, delta_squares = self.moments.values()
+    def update(self, gradients: list[Tensor], lr: Tensor, overflow: Tensor) -> None:
         is_applied = 1 - overflow
         weight = (1 - self.RHO) * is_applied
-        gradient_squares.lerp_(gradient.square(), weight)
-        delta = (delta_squares + self.EPSILON).div_(gradient_squares + self.EPSILON)
-        delta.sqrt_().mul_(gradient)
-        for elements, factor in self.segments:
-            self.weights[elements].addcmul_(delta[elements], lr, value=-factor)
-        delta_squares.lerp_(delta.square_(), weight)
+        for (elements, factor), gradient in zip(self.segments, gradients, strict=True):
+            gradient_squares, delta_squares = (moment[elements] for moment in self.moments.values())
+            gradient_squares.lerp_(gradient.square(), weight)
+            delta = (delta_squares + self.EPSILON).div_(gradient_squares + self.EPSILON)
+            delta.sqrt_().mul_(gradient)
+            self.weights[elements].addcmul_(delta, lr, value=-factor)
+            delta_squares.lerp_(delta.square_(), weight)
         self.step_count += is_applied
 
 
 class Adam(FlatOptimizer):
     moment_names = "exp_avg", "exp_avg_sq"
 
-    def update(self, gradient: Tensor, lr: Tensor, overflow: Tensor) -> None:
+    def update(self, gradients: list[Tensor], lr: Tensor, overflow: Tensor) -> None:
         first_moment, second_moment = self.moments.values()
-        for elements, factor in self.segments:
+        groups = defaultdict(list)
+        for (elements, factor), gradient in zip(self.segments, gradients, strict=True):
+            groups[factor].append((elements, gradient))
+        for factor, group in groups.items():
             adam(
-                params=[self.weights[elements]],
-                grads=[gradient[elements]],
-                exp_avgs=[first_moment[elements]],
-                exp_avg_sqs=[second_moment[elements]],
+                params=[self.weights[elements] for elements, _ in group],
+                grads=[gradient for _, gradient in group],
+                exp_avgs=[first_moment[elements] for elements, _ in group],
+                exp_avg_sqs=[second_moment[elements] for elements, _ in group],
                 max_exp_avg_sqs=[],
-                state_steps=[self.step_count.clone()],  # which it increments
+                state_steps=list(self.step_count.repeat(len(group))),  # which it increments
                 fused=True,
                 found_inf=overflow,
                 lr=lr * factor,

@@ -1,6 +1,7 @@
 """Each parameter's learning rate, as a multiple of the schedule's."""
 
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise, starmap
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -28,11 +29,15 @@ def get_rate_factors(network: Any, config: TrainConfig) -> dict[nn.Parameter, fl
 
 
 def list_rate_segments(factors: dict[nn.Parameter, float]) -> list[RateSegment]:
-    """Join consecutive parameters of one rate, which a single kernel can update."""
-    segments = []
-    start = 0
-    for factor, parameters in groupby(factors, factors.__getitem__):
-        end = start + sum(parameter.numel() for parameter in parameters)
-        segments.append(RateSegment(slice(start, end), factor))
-        start = end
-    return segments
+    """Return each parameter's segment."""
+    bounds = pairwise(accumulate((parameter.numel() for parameter in factors), initial=0))
+    return list(map(RateSegment, starmap(slice, bounds), factors.values()))
+
+
+def join_segments(segments: list[RateSegment]) -> list[RateSegment]:
+    """Join consecutive segments of one rate, which a single kernel can update."""
+    groups = (list(group) for _, group in groupby(segments, attrgetter("factor")))
+    return [
+        RateSegment(slice(group[0].elements.start, group[-1].elements.stop), group[0].factor)
+        for group in groups
+    ]

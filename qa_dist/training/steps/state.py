@@ -1,11 +1,12 @@
 """The trainer's own part of a checkpoint. Field names are the keys of state.pt."""
 
+import copy
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 @dataclass
@@ -22,7 +23,7 @@ class TrainingState:
     averaged: dict[str, Tensor] = field(default_factory=dict)
     best_f1: float = -1
     best_step: int = 0
-    best_weights: dict[str, Tensor] = field(default_factory=dict)
+    best_weights: dict[str, Tensor] = field(default_factory=dict)  # only in formats 1 and 2
     best_outcomes: Tensor | None = None  # the bytes of its dev outcomes
     # The fields of a CrossFit. It stays empty in a run that an earlier release has evaluated.
     cross_fit: list[Tensor] = field(default_factory=list)
@@ -37,7 +38,10 @@ class TrainingState:
     @classmethod
     def read(cls, checkpoint_directory: Path) -> "TrainingState":
         stored = read_tensors(checkpoint_directory / "state.pt")
-        return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+        state = cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+        # These outlive the file, so they must not be mapped.
+        state.best_outcomes, state.cross_fit = copy.deepcopy((state.best_outcomes, state.cross_fit))
+        return state
 
 
 def write_tensors(path: Path, state: dict[str, Any]) -> None:
@@ -46,9 +50,4 @@ def write_tensors(path: Path, state: dict[str, Any]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def copy_weights_to_host(network: nn.Module) -> dict[str, Tensor]:
-    """Return a separate copy of each tensor, since the parameters are views of one."""
-    return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

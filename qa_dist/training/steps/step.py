@@ -4,28 +4,25 @@ Between the upload of a batch and the end of the step, nothing is read or decide
 """
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from qa_dist.data.encoding.corpus import Indices
 from qa_dist.model.core.interface import compute_training_losses
-from qa_dist.model.core.transfer import Arrays, Tensors
+from qa_dist.model.core.transfer import Arrays, Tensors, upload_arrays
 from qa_dist.model.ops.precision import use_precision
 from qa_dist.model.serving.factory import create_model
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.runs.schedule import Schedule
 from qa_dist.training.steps.capture import EagerExecutor
-from qa_dist.training.steps.optimizers import OPTIMIZERS, LossScale, is_decayed
-from qa_dist.training.steps.rates import get_rate_factors, list_rate_segments
-from qa_dist.training.steps.state import read_tensors, write_tensors
+from qa_dist.training.steps.optimizers import LossScale
+from qa_dist.training.steps.rates import get_rate_factors
 
 
 class Step:
@@ -48,15 +45,20 @@ class Step:
         self.featurizer = self.model.build_featurizer(spec.data["train"].open_corpus(), device)
         self.schedule = Schedule(spec.config, spec.data)
         torch.manual_seed(self.config.seed)  # weights are drawn on the CPU, for any device
-        self.network = network = self.model.build_network().to(device)
+        self.network = network = self.model.build_network()  # a subclass moves it to the device
         self.executor = EagerExecutor(self.device)
+        self.parameter_count = sum(parameter.numel() for parameter in network.parameters())
         self.parameters = get_trainable_parameters(network)
         self.rate_factors = get_rate_factors(network, self.config)
-        # What is evaluated: the moving average of the weights or, without one, a plain copy.
-        frozen = {id(item): item for item in network.parameters() if not item.requires_grad}
-        self.averaged = copy.deepcopy(network, memo=frozen).eval()
-        self._averaged_weights = flatten_parameters(get_trainable_parameters(self.averaged))
-        self.averaged.requires_grad_(False)
+        self.averaged = network  # what is evaluated: the weights' moving average, if there is one
+        if self.config.ema:
+            frozen = {id(item): item for item in network.parameters() if not item.requires_grad}
+            memo = {} if self.config.shards_weights else frozen
+            self.averaged = copy.deepcopy(network, memo).to(device).eval()
+            self._averaged_weights = flatten_parameters(get_trainable_parameters(self.averaged))
+            self.averaged.requires_grad_(False)
+        if self.config.activation_checkpointing:
+            network.checkpoint_activations()  # type: ignore[operator]
         self.loss_scale = LossScale(precision, self.device)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=self.device)
 
@@ -70,6 +72,23 @@ class Step:
         }
         self._update_weights(self._split_batch(examples), scalars)
         return len(examples)
+
+    def try_longest_examples(self, count: int) -> None:
+        """Use the memory of the run's largest micro-batch, without changing any state."""
+        buffers = {buffer: buffer.clone() for buffer in self.network.buffers()}
+        micro_batch = self._build_micro_batch(self.schedule.get_longest_examples(count), weight=0)
+        self._accumulate_gradient(upload_arrays(micro_batch, self.device))
+        for buffer, value in buffers.items():
+            buffer.copy_(value)
+
+    @contextmanager
+    def use_evaluation_mode(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.averaged.modules()}
+        self.averaged.eval()
+        yield
+        self.averaged.train(modes[self.averaged])
+        for module, is_training in modes.items():
+            module.training = is_training
 
     def read_loss_sum(self) -> float:
         """Wait for the device, and return this rank's share of the losses since the last call."""
@@ -87,17 +106,25 @@ class Step:
     def _update_weights(self, micro_batches: list[Arrays], scalars: Arrays) -> None:
         raise NotImplementedError
 
+    def _accumulate_gradient(self, inputs: Tensors) -> None:
+        """Add the gradient of a micro-batch that is not the step's last."""
+        raise NotImplementedError
+
     def _split_batch(self, examples: Indices) -> list[Arrays]:
         """Return this rank's micro-batches. An empty one becomes an example of weight zero."""
-        pad_to_bucket = self.device.type == "cuda"
-        micro_batches: list[Arrays] = []
         own_examples = examples[self.rank :: self.world_size]
-        for part in np.array_split(own_examples, self.config.accumulation):
-            weight = 1 / len(examples) if len(part) else 0.0
-            part = part if len(part) else examples[:1]
-            indices = self.featurizer.compute_indices(part, pad_to_bucket=pad_to_bucket)
-            micro_batches.append({**indices, "loss_weight": np.array(weight)})
-        return micro_batches
+        return [
+            self._build_micro_batch(part, weight=1 / len(examples))
+            if len(part)
+            else self._build_micro_batch(examples[:1], weight=0)
+            for part in np.array_split(own_examples, self.config.micro_batch_count)
+        ]
+
+    def _build_micro_batch(self, examples: Indices, weight: float) -> Arrays:
+        indices = self.featurizer.compute_indices(
+            examples, pad_to_bucket=self.device.type == "cuda"
+        )
+        return {**indices, "loss_weight": np.array(weight, float)}
 
     def _compute_scaled_loss(self, network: nn.Module, inputs: Tensors) -> Tensor:
         batch = self.featurizer.build_batch(inputs)
@@ -113,100 +140,6 @@ class Step:
         self._averaged_weights.lerp_(weights, average_weight.float())
         for averaged, live in zip(self.averaged.buffers(), self.network.buffers(), strict=True):
             averaged.copy_(live)
-
-
-class DataParallelStep(Step):
-    """DDP, as one all-reduce of the flat gradient: these models are too small to overlap it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.weights = flatten_parameters(self.parameters)
-        self.gradient = torch.zeros_like(self.weights)
-        self.optimizer = OPTIMIZERS[self.config.optimizer](
-            self.weights, list_rate_segments(self.rate_factors)
-        )
-        self._decayed_weights = defaultdict(list)  # by their rate's factor
-        for parameter in filter(is_decayed, self.parameters):
-            self._decayed_weights[self.rate_factors[parameter]].append(parameter.data)
-        self._broadcast_tensors([self.weights])
-
-    def _update_weights(self, micro_batches: list[Arrays], scalars: Arrays) -> None:
-        execute = self.executor.execute
-        for micro_batch in micro_batches[:-1]:
-            execute(self._accumulate_gradient, micro_batch)
-        if self.world_size == 1:
-            execute(self._accumulate_and_apply_gradient, {**micro_batches[-1], **scalars})
-            return
-        # Collectives stay outside the graphs, because each rank captures at different steps.
-        execute(self._accumulate_gradient, micro_batches[-1])
-        dist.all_reduce(self.gradient)
-        self._broadcast_tensors(self.network.buffers())
-        execute(self._apply_gradient, scalars)
-
-    def _accumulate_gradient(self, inputs: Tensors) -> None:
-        loss = self._compute_scaled_loss(self.network, inputs)
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        self.gradient += torch.cat([gradient.flatten() for gradient in gradients])
-
-    def _apply_gradient(self, inputs: Tensors) -> None:
-        scale = self.loss_scale.value
-        norm = torch.linalg.vector_norm(self.gradient) / scale
-        clip_factor = ((self.config.clip or torch.inf) / (norm + 1e-6)).clamp(max=1)
-        self.gradient *= clip_factor / scale
-        overflow = torch.zeros_like(norm)
-        if self.loss_scale.enabled:  # otherwise a NaN must reach the loss, and fail the run
-            overflow = (~norm.isfinite()).float()
-            self.gradient.masked_fill_(overflow.bool(), 0)
-        lr = inputs["lr"].float()
-        if self.config.weight_decay:  # decoupled, as in AdamW
-            for factor, weights in self._decayed_weights.items():
-                decay = lr * (factor * self.config.weight_decay)
-                torch._foreach_mul_(weights, 1 - decay * (1 - overflow))
-        self.optimizer.update(self.gradient, lr, overflow)
-        self.loss_scale.update(overflow)
-        self.gradient.zero_()
-        if self.config.ema:
-            self._update_average(self.weights, inputs["average_weight"])
-
-    def _accumulate_and_apply_gradient(self, inputs: Tensors) -> None:
-        self._accumulate_gradient(inputs)
-        self._apply_gradient(inputs)
-
-    def _broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        if self.world_size > 1:
-            for tensor in tensors:
-                dist.broadcast(tensor, src=0)
-
-    def save(self, checkpoint_directory: Path) -> None:
-        if self.rank == 0:
-            state = {
-                "optimizer": {"state": self._get_optimizer_state_views()},
-                "scaler": self.loss_scale.state_dict(),
-                "weights": self.network.state_dict(),
-            }
-            write_tensors(checkpoint_directory / "optimizer.pt", state)
-
-    def load(self, checkpoint_directory: Path) -> None:
-        state = read_tensors(checkpoint_directory / "optimizer.pt")
-        self.network.load_state_dict(state["weights"])
-        self.loss_scale.load_state_dict(state["scaler"])
-        views = self._get_optimizer_state_views()
-        for index, stored in state["optimizer"]["state"].items():
-            for name, view in views[index].items():
-                view.copy_(stored[name])
-
-    def _get_optimizer_state_views(self) -> dict[int, Tensors]:
-        """Return the flat state as torch.optim stores it: by the index of each parameter."""
-        views = {}
-        offset = 0
-        for index, parameter in enumerate(self.network.parameters()):
-            if parameter.requires_grad:
-                views[index] = {"step": self.optimizer.step_count} | {
-                    name: moment[offset : offset + parameter.numel()].view_as(parameter)
-                    for name, moment in self.optimizer.moments.items()
-                }
-                offset += parameter.numel()
-        return views
 
 
 def get_trainable_parameters(network: nn.Module) -> list[nn.Parameter]:

@@ -1,0 +1,53 @@
+"""Free a finished run's checkpoints, and keep what rebuilds a damaged result without them."""
+
+import zlib
+from contextlib import suppress
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
+
+from qa_dist.runs.evaluations import ANSWER_FILES, Evaluation
+from qa_dist.runs.records import CheckpointManifest
+from qa_dist.runs.run_directory import RunDirectory
+from qa_dist.storage import remove_atomically, write_atomically
+
+_RESULT_FILES = *ANSWER_FILES, "result.json"  # the last marks the run as finished
+
+
+def is_disposable(run: RunDirectory) -> bool:
+    """Return False for a run of format 1 or 2, whose files only `qa-dist clean` may delete."""
+    if (result := run.read_result()) and result.accumulation is None:
+        return False
+    files = (checkpoint / "manifest.json" for checkpoint in run.list_checkpoints())
+    manifests = map(CheckpointManifest.read_if_valid, files)
+    return all(manifest.format >= 3 for manifest in manifests if manifest)
+
+
+def has_intact_result(run: RunDirectory) -> bool:
+    result = run.read_result()
+    return result is not None and Evaluation(run.path, result).is_intact
+
+
+def discard_checkpoints(run: RunDirectory) -> None:
+    """Replace the checkpoints by a backup of the result's files, if the run has a result."""
+    if has_intact_result(run):
+        with (
+            write_atomically(run.result_backup_file) as staging,
+            ZipFile(staging, "w", ZIP_DEFLATED, strict_timestamps=False) as backup,
+        ):
+            for name in _RESULT_FILES:
+                if (run / name).exists():
+                    backup.write(run / name, name)
+    remove_atomically(run.checkpoints_directory)
+
+
+def repair_result(run: RunDirectory) -> None:
+    """Restore a damaged result from its backup, or else remove it, so that the run resumes."""
+    if has_intact_result(run) or not (run.result_file.exists() or run.result_backup_file.exists()):
+        return
+    run.remove_result()
+    with (
+        suppress(FileNotFoundError, BadZipFile, zlib.error),
+        ZipFile(run.result_backup_file) as backup,
+    ):
+        for name in filter(backup.namelist().__contains__, _RESULT_FILES):
+            with write_atomically(run / name) as staging:
+                staging.write_bytes(backup.read(name))
