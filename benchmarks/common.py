@@ -1,6 +1,8 @@
 """Create runs, and measure throughput with interleaved iterations."""
 
+import json
 import multiprocessing
+import random
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -12,7 +14,10 @@ import torch
 
 from qa_dist.config.settings import build_config, parse_overrides, read_preset
 from qa_dist.config.site import load_site
+from qa_dist.data.formats.layouts import Question
 from qa_dist.data.prepare import prepare_data
+from qa_dist.data.questions import QuestionReader
+from qa_dist.data.shards import find_dataset
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import resolve_warmup
@@ -33,6 +38,25 @@ def make_run(directory: Path, preset: str, *overrides: str) -> RunDirectory:
     config = resolve_warmup(config, data)
     run.create(RunSpec(config, data, compute_identity(config, data)))
     return run
+
+
+def write_sample(role: str, count: int, file: Path) -> list[Question]:
+    """Write a fixed sample of SQuAD 1.1 as JSON Lines."""
+    questions = list(QuestionReader(find_dataset(f"squad-1.1-{role}", load_site(None))))
+    sample = random.Random(0).sample(questions, count)
+    records = (
+        {
+            "id": question.id,
+            "context": question.passage,
+            "question": question.text,
+            "answers": [
+                {"text": gold.text, "answer_start": gold.start} for gold in question.answers
+            ],
+        }
+        for question in sample
+    )
+    file.write_text("".join(f"{json.dumps(item)}\n" for item in records))
+    return sample
 
 
 def start_trainer(run: RunDirectory) -> Trainer:

@@ -7,6 +7,7 @@ All three batch the same windows by their own method, in the example's batches o
 trains on its batches at evenly spaced quantiles of length.
 """
 
+import copy
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers.trainer_pt_utils
+from torch import Tensor, nn
 
 from benchmarks.common import (
     DEVICE,
@@ -23,8 +25,13 @@ from benchmarks.common import (
     start_trainer,
 )
 from benchmarks.tables import print_header, print_row
+from qa_dist.config.schema import DEFAULT_DROPOUT, ModelConfig
+from qa_dist.model.core.span_model import compute_span_losses
+from qa_dist.model.network import set_kernels
 from qa_dist.model.ops.precision import resolve_precision
 from qa_dist.model.serving.factory import create_model
+from qa_dist.model.transformer.batches import SubwordBatch
+from qa_dist.model.transformer.hybrid import HybridNetwork
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.schedule import Schedule
 
@@ -36,6 +43,10 @@ SETTINGS = (
     *("data.train=squad-1.1-train", "data.dev=squad-1.1-dev", "data.max_passage_tokens=320"),
     *(f"train.batch_size={BATCH_SIZE}", "data.max_questions=6000"),
 )
+METHODS = {
+    "LoRA, rank 8": ["model.lora_rank=8"],
+    "hybrid": ["model.hybrid=true", "model.modeling_layers=1"],
+}
 
 
 def benchmark_fine_tuning(*overrides: str) -> None:
@@ -50,6 +61,55 @@ def benchmark_fine_tuning(*overrides: str) -> None:
     print_header("examples/s", *rates, "× documented", "× best")
     speedups = (f"{rates['qa_dist'] / rates[name]:.2f}" for name in ("documented", "best"))
     print_row("`transformer`", *(f"{rate:.1f}" for rate in rates.values()), *speedups)
+
+
+def benchmark_methods() -> None:
+    print_header("examples/s", "best", "qa_dist", "× best")
+    for name, overrides in METHODS.items():
+        with tempfile.TemporaryDirectory() as directory:
+            run = make_run(Path(directory), "transformer", *SETTINGS, *overrides)
+            implementations = {
+                "best": (build_example_iteration, run, True),
+                "qa_dist": (build_qa_dist_iteration, run),
+            }
+            best, ours = measure_throughput(implementations, range(ITERATION_COUNT)).values()
+        print_row(name, f"{best:.1f}", f"{ours:.1f}", f"{ours / best:.2f}")
+
+
+class StockHybrid(nn.Module):
+    """The hybrid's layers with PyTorch's own kernels, on an unchanged encoder."""
+
+    def __init__(self, config: ModelConfig, encoder: transformers.PreTrainedModel) -> None:
+        super().__init__()
+        config = config.model_copy(update={"dropout": DEFAULT_DROPOUT})
+        self.network = set_kernels(HybridNetwork(config, copy.deepcopy(encoder)), "stock")
+        self.network.model = encoder
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        token_type_ids: Tensor,
+        start_positions: Tensor,
+        end_positions: Tensor,
+    ) -> dict[str, Tensor]:
+        lengths = attention_mask.sum(dim=1)
+        starts = token_type_ids.argmax(dim=1)
+        targets = torch.stack([start_positions, end_positions], dim=1) - starts[:, None] + 1
+        fields = input_ids, lengths, starts, lengths - starts - 1, targets.clamp(min=0)
+        batch = SubwordBatch(*fields, torch.zeros_like(input_ids), token_type_ids)
+        return {"loss": compute_span_losses(self.network(batch), batch.targets).mean()}
+
+
+def build_stock_model(config: ModelConfig, directory: Path) -> nn.Module:
+    model_class = transformers.AutoModelForQuestionAnswering
+    model = model_class.from_pretrained(directory, dtype=torch.float32)
+    if rank := config.lora_rank:
+        import peft
+
+        options = {"task_type": "QUESTION_ANS", "target_modules": "all-linear"}
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, **options))
+    return StockHybrid(config, model) if config.hybrid else model
 
 
 def build_qa_dist_iteration(run: RunDirectory) -> BenchmarkIteration:
@@ -96,7 +156,7 @@ def build_example_iteration(run: RunDirectory, is_best: bool) -> BenchmarkIterat
     if is_best:
         padding = {"pad_to_multiple_of": 8 if precision != "fp32" else None}
     trainer = transformers.Trainer(
-        transformers.AutoModelForQuestionAnswering.from_pretrained(directory, dtype=torch.float32),
+        build_stock_model(run.read_config().model, directory),
         arguments,
         transformers.DataCollatorWithPadding(tokenizer, **padding),
         features[:batch_size],

@@ -8,7 +8,6 @@ as an outside system's seeds. Without `trainer`, it writes only the samples and 
 """
 
 import json
-import random
 import sys
 from pathlib import Path
 
@@ -17,10 +16,8 @@ import transformers
 import yaml
 
 from benchmarks import transformers_reference as reference
-from qa_dist.config.site import load_site
+from benchmarks.common import write_sample
 from qa_dist.data.formats.layouts import Question
-from qa_dist.data.questions import QuestionReader
-from qa_dist.data.shards import find_dataset
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SEEDS = 1, 2
@@ -43,24 +40,6 @@ GRID = {
     },
     "predictions": {"Trainer": {"dev": [f"trainer-{seed}.json" for seed in SEEDS]}},
 }
-
-
-def write_sample(role: str, directory: Path) -> list[Question]:
-    questions = list(QuestionReader(find_dataset(f"squad-1.1-{role}", load_site(None))))
-    sample = random.Random(0).sample(questions, QUESTION_COUNTS[role])
-    records = (
-        {
-            "id": question.id,
-            "context": question.passage,
-            "question": question.text,
-            "answers": [
-                {"text": gold.text, "answer_start": gold.start} for gold in question.answers
-            ],
-        }
-        for question in sample
-    )
-    (directory / f"{role}.jsonl").write_text("".join(f"{json.dumps(item)}\n" for item in records))
-    return sample
 
 
 def split_windows(tokenizer, question: Question) -> list:
@@ -96,7 +75,10 @@ def train_reference(tokenizer, questions: list[Question], seed: int, directory: 
 
 def main(directory: Path, runs_trainer: bool) -> None:
     directory.mkdir(parents=True, exist_ok=True)
-    train, dev = (write_sample(role, directory) for role in QUESTION_COUNTS)
+    train, dev = (
+        write_sample(role, count, directory / f"{role}.jsonl")
+        for role, count in QUESTION_COUNTS.items()
+    )
     grid = {key: value for key, value in GRID.items() if runs_trainer or key != "predictions"}
     (directory / "grid.yaml").write_text(yaml.safe_dump(grid, sort_keys=False))
     for seed in SEEDS if runs_trainer else ():

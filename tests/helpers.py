@@ -27,6 +27,31 @@ from qa_dist.sweep.run import Run
 from qa_dist.training import worker
 
 ROOT = Path(__file__).resolve().parents[1]
+LIMITED_NETWORK = """
+import torch
+from qa_dist.model.transformer import TransformerNetwork
+
+class Limited(TransformerNetwork):
+    '''Runs out of memory in training, as its options say.'''
+
+    call_count = 0
+    is_recomputed = False
+
+    def checkpoint_activations(self):
+        super().checkpoint_activations()
+        self.is_recomputed = True
+
+    def compute_scores(self, batch):
+        options = self.config.options
+        scores = super().compute_scores(batch)
+        self.call_count += self.training
+        is_too_large = len(scores) > options.get("max_rows", 99) or (
+            options.get("needs_recomputation") and not self.is_recomputed
+        )
+        if self.training and is_too_large and self.call_count > options.get("free_calls", 0):
+            raise torch.OutOfMemoryError
+        return scores
+"""
 
 
 def require_programs(*programs, root=False):

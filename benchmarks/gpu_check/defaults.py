@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import fine_tuning, training
-from benchmarks.base_encoder import write_base_encoder
 from benchmarks.common import make_run, measure_throughput
 from benchmarks.gpu_check.commands import QA_DIST, read_metric, run_command
+from benchmarks.shaped_encoders import write_encoder
 from qa_dist.runs.run_directory import RunDirectory
 
 LOGGED_LINE_COUNT = 6  # of each run; the earlier half includes compiling and capturing
@@ -29,7 +29,7 @@ def time_default_runs(directory: Path) -> bool:
 
 def prepare_encoder(directory: Path) -> str:
     """Write the encoder, encode the data for it, and return the setting that selects it."""
-    setting = f"model.pretrained={write_base_encoder(directory)}"
+    setting = f"model.pretrained={write_encoder(directory)}"
     run_command(*QA_DIST, "prepare", "--config", "transformer", setting)
     return setting
 

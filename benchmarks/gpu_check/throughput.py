@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import training
-from benchmarks.base_encoder import write_base_encoder
 from benchmarks.common import make_run, measure_throughput
 from benchmarks.fine_tuning import benchmark_fine_tuning
 from benchmarks.gpu_check.commands import QA_DIST, have_equal_weights, read_metric, run_sweep
+from benchmarks.shaped_encoders import write_encoder
 from benchmarks.tables import print_header, print_row
 from qa_dist.config.settings import PACKAGE
 from qa_dist.model.serving.summary import summarize_model
@@ -46,7 +46,7 @@ def time_steps(directory: Path) -> bool:
             figures = f"{tuned_rate:,.0f}", f"{rate:,.0f}", f"{rate / tuned_rate:.1f}"
             print_row(name, *figures, f"{estimates[name]:,.0f}")
     print("\nBERT-base's shape, with random weights:\n")
-    benchmark_fine_tuning(f"model.pretrained={write_base_encoder(directory / 'encoder')}")
+    benchmark_fine_tuning(f"model.pretrained={write_encoder(directory / 'encoder')}")
     return True
 
 

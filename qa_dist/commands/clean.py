@@ -12,7 +12,7 @@ from qa_dist.sweep.sweep_directory import SweepDirectory
 _DESCRIPTIONS: dict[Kind, str] = {
     "finished": "checkpoints of finished runs that cannot be continued; nothing is given up",
     "continuable": "checkpoints of finished runs; a longer run would start again from step 0",
-    "pruned": "weights and checkpoints of pruned trials; their scores stay, but not their models",
+    "pruned": "weights and checkpoints of decided trials; their scores stay, but not their models",
     "replaced": "checkpoints of runs that --rerun replaced; they could no longer be resumed",
 }
 

@@ -78,11 +78,12 @@ def estimate_footprint(spec: RunSpec) -> Footprint:
     # Autocast halves most values, and a GPU's fused attention stores no matrix of scores.
     cpu_bytes = state_bytes + 4 * token_count * _count_token_values(config, shape, length)
     gpu_bytes = state_bytes + 3 * token_count * _count_token_values(config, shape, 0)
+    staging_bytes = 12 * parameter_count // weight_shards  # to load and to save
     return Footprint(
         trained_parameter_count=trained_count,
         cpu_bytes=max(MIN_HOST_BYTES, int(cpu_bytes) + _LIBRARY_BYTES),
         gpu_bytes=max(MIN_GPU_BYTES, int(gpu_bytes) + _LIBRARY_BYTES),
-        gpu_host_bytes=MIN_HOST_BYTES + 8 * parameter_count // weight_shards,  # to load and save
+        gpu_host_bytes=max(MIN_HOST_BYTES, 2 * _LIBRARY_BYTES + staging_bytes),
         frozen_bytes=4 * parameter_count if config.model.freezes_weights else 0,
         checkpoint_bytes=4 * (4 * trained_count + average_count),
     )

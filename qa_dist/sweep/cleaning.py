@@ -51,17 +51,11 @@ def list_removals(sweep: SweepDirectory, manifest: SweepManifest) -> list[Remova
 
 
 def list_pruned_trials(sweep: SweepDirectory, manifest: SweepManifest) -> list[Removal]:
-    """Return the ended runs of trials that have lost, or that a later rung has continued."""
+    """Return the ended runs of every rung whose outcome is decided."""
     configurations = manifest.configurations
     names = {name for item in configurations for trial in item.trials for _, name in trial.runs}
     names -= _list_needed_names(sweep, manifest)
     names -= {name for item in configurations for _, name in item.runs}
-    names -= {
-        trial.runs[-1][1]
-        for item in configurations
-        for trial in item.trials
-        if trial.is_chosen and trial.runs
-    }
     removals = [Removal(sweep.get_run(name), "pruned") for name in sorted(names)]
     return [
         removal

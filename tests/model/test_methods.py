@@ -117,7 +117,7 @@ def test_a_teachers_weights_are_part_of_the_id(settings, documented_networks, tm
 def test_frozen_weights_are_stored_once_and_the_export_is_whole(
     settings, first_run, method, tmp_path, capsys
 ):
-    settings = *settings, method, f"model.init_from={first_run.path}"
+    settings = *settings, "train.schedule=constant", method, f"model.init_from={first_run.path}"
     runs = [
         train_model("transformer", tmp_path / f"run{seed}", *settings, f"train.seed={seed}")
         for seed in (1, 2)

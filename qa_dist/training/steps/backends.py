@@ -117,6 +117,7 @@ class DeepSpeedBackend(Backend):
         os.environ.pop("ACCELERATE_USE_CPU", None)  # which would silently give DDP
         import deepspeed
         from accelerate import DeepSpeedPlugin
+        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
         # On a CPU this would compile a C++ extension at start-up; gloo is sufficient.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -127,10 +128,12 @@ class DeepSpeedBackend(Backend):
             "gradient_accumulation_steps": 1,  # the step marks its last micro-batch itself
             "train_micro_batch_size_per_gpu": 1,  # required, but used only in its reports
         }
-        return Accelerator(
+        accelerator = Accelerator(
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self._settings, zero3_init_flag=False),
             kwargs_handlers=[self._build_process_group_kwargs()],
         )
+        unset_hf_deepspeed_config()  # `sharding` splits the network, once it has been built
+        return accelerator
 
     def create_step(self, spec: RunSpec) -> Step:
         return DeepSpeedStep(

@@ -25,12 +25,12 @@ def shard_network(network: Any, device: torch.device) -> None:
         parameter.data = parameter.data.to(device, copy=True)
         deepspeed.zero.Init(nn.ParameterList([parameter]), dtype=torch.float32)
     network.to(device)  # its buffers
-    # Our recurrent layers read the weights of submodules that they never call, as plug-ins may. So
-    # all but an encoder is gathered in whole parts.
-    encoder = getattr(network, "model", None)
-    for part in network.children() if encoder else [network]:
-        if part is not encoder:
-            deepspeed.utils.set_z3_leaf_module(part, True)
+    # DeepSpeed gathers a weight when its module is called. Our recurrent layers read theirs
+    # otherwise, as a plug-in may, so all but the encoder's stay gathered throughout a step.
+    for name, parameter in network.named_parameters():
+        if not name.startswith("model."):
+            deepspeed.zero.register_external_parameter(network, parameter)
+            parameter.ds_persist = True
 
 
 def gather_tensor(tensor: Tensor) -> Tensor:
