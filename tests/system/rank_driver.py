@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.training import worker
-from qa_dist.training.steps import backends, overlapped
+from qa_dist.training.steps import backends, data_parallel
 from tests.helpers import StopRequestStub
 
 
@@ -30,7 +30,7 @@ def record_traffic(messages):
 if __name__ == "__main__":
     # So that a tiny encoder counts as large.
     backends._MIN_OVERLAPPED_PARAMETERS = 10_000
-    overlapped._MIN_TABLE_SIZE = 5_000
+    data_parallel._MIN_TABLE_SIZE = 5_000
     backends.Backend.close = lambda _: AcceleratorState._reset_state(reset_partial_state=True)
     record_traffic(messages := [])
     for path, stop_after in json.loads(Path(sys.argv[1]).read_text()):

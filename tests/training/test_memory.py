@@ -106,6 +106,25 @@ def test_the_gradient_of_a_large_model_is_clipped_to_the_requested_norm(settings
     assert norms[0].item() == pytest.approx(step.config.clip, rel=0.01)
 
 
+def test_a_checkpoint_loads_in_chunks_and_a_large_table_trains_alike(
+    settings, tmp_path, monkeypatch
+):
+    spec = build_spec("transformer", *settings, "train.warmup_steps=0")
+    expected = DataParallelStep(spec, CPU, "fp32")
+    expected.run(0)
+    expected.save(tmp_path)
+    monkeypatch.setattr("qa_dist.training.steps.state._CHUNK_BYTES", 10_000)
+    monkeypatch.setattr("qa_dist.training.steps.data_parallel._MIN_TABLE_SIZE", 1)
+    actual = DataParallelStep(spec, CPU, "fp32")
+    actual.load(tmp_path)
+    assert actual.weights.equal(expected.weights)
+    for step in actual, expected:
+        step.run(1)
+    torch.testing.assert_close(
+        actual.optimizer.moments, expected.optimizer.moments, atol=1e-7, rtol=1e-4
+    )
+
+
 def test_the_library_reads_streamed_weights_of_any_type_and_layout(tmp_path):
     shared = torch.randn(3, 5)
     weights = {"flag": torch.tensor([True]), "tied": shared, "größe": shared.T, "row": shared[1]}

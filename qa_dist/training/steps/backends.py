@@ -18,7 +18,7 @@ from qa_dist.errors import InputError
 from qa_dist.model.core.weights import list_names_in_file_order, write_weights
 from qa_dist.model.ops.precision import resolve_precision
 from qa_dist.runs.footprint import estimate_footprint
-from qa_dist.runs.process import find_free_port
+from qa_dist.runs.process import find_free_port, release_free_memory
 from qa_dist.runs.run_directory import RunSpec
 from qa_dist.training.steps.data_parallel import DataParallelStep
 from qa_dist.training.steps.deepspeed_step import DeepSpeedStep
@@ -90,6 +90,7 @@ class Backend:
     def free_memory(self) -> None:
         """Release the steps to which nothing refers any longer."""
         self.accelerator.free_memory()
+        release_free_memory()
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's value, on every rank."""

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from qa_dist.model.core.transfer import Arrays, Tensors
 from qa_dist.training.steps.optimizers import OPTIMIZERS, is_decayed
 from qa_dist.training.steps.rates import RateSegment, join_segments, list_rate_segments
-from qa_dist.training.steps.state import read_tensors, write_tensors
+from qa_dist.training.steps.state import copy_stored_tensors, read_tensors, write_tensors
 from qa_dist.training.steps.step import Step, flatten_parameters
 
 # A CPU sums the squares in float32, which is several percent short over a whole encoder.
 _NORM_CHUNK_SIZE = 1 << 22
+_MIN_TABLE_SIZE = 1 << 20  # of embeddings whose gradient is handled by rows
 
 
 class DataParallelStep(Step):
@@ -29,10 +30,16 @@ class DataParallelStep(Step):
         self.weights = flatten_parameters(self.parameters)
         self._broadcast_tensors([self.weights])
         segments, self.gradients = self._allocate_gradients(list_rate_segments(self.rate_factors))
+        for table in self._list_large_tables():  # a GPU cannot capture a sparse gradient
+            table.sparse = self.device.type == "cpu"  # it is added to the dense one in place
         self.optimizer = OPTIMIZERS[self.config.optimizer](self.weights, segments)
         self._decayed_weights = defaultdict(list)  # by their rate's factor
         for parameter in filter(is_decayed, self.parameters):
             self._decayed_weights[self.rate_factors[parameter]].append(parameter.data)
+
+    def _list_large_tables(self) -> list[nn.Embedding]:
+        tables = (module for module in self.network.modules() if isinstance(module, nn.Embedding))
+        return [table for table in tables if table.weight.numel() >= _MIN_TABLE_SIZE]
 
     def _allocate_gradients(
         self, parameter_segments: list[RateSegment]
@@ -105,14 +112,21 @@ class DataParallelStep(Step):
             write_tensors(checkpoint_directory / "optimizer.pt", state)
 
     def load(self, checkpoint_directory: Path) -> None:
-        """Map the file anew for each part, so that only one part is in memory at a time."""
         file = checkpoint_directory / "optimizer.pt"
-        self.loss_scale.load_state_dict(read_tensors(file)["scaler"])
-        self.network.load_state_dict(read_tensors(file)["weights"])
+        stored = read_tensors(file)
+        self.loss_scale.load_state_dict(stored["scaler"])
+        weights = self.network.state_dict()
         views = self._get_optimizer_state_views()
-        for name in (*self.optimizer.moments, "step"):
-            for index, stored in read_tensors(file)["optimizer"]["state"].items():
-                views[index][name].copy_(stored[name])
+
+        def list_tensors(state: dict[str, Any]) -> list[Tensor]:
+            moments = state["optimizer"]["state"]
+            indices = stored["optimizer"]["state"]  # torch.optim omits unused parameters
+            return [
+                *(state["weights"][name] for name in weights),
+                *(moments[index][name] for index in indices for name in views[index]),
+            ]
+
+        copy_stored_tensors(file, list_tensors, {"weights": weights, "optimizer": {"state": views}})
 
     def _get_optimizer_state_views(self) -> dict[int, Tensors]:
         """Return the flat state as torch.optim stores it: by the index of each parameter."""

@@ -16,7 +16,6 @@ from qa_dist.training.steps.rates import RateSegment
 
 # float16 needs the loss scale that only `fp16` has.
 _MESSAGE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
-_MIN_TABLE_SIZE = 1 << 20  # a smaller embedding table is sent whole
 
 
 class OverlappedStep(DataParallelStep):
@@ -34,11 +33,7 @@ class OverlappedStep(DataParallelStep):
             # make a resumed run sum in another order.
             find_unused_parameters=True,
         )
-        tables = {
-            module.weight
-            for module in self.network.modules()
-            if isinstance(module, nn.Embedding) and module.weight.numel() >= _MIN_TABLE_SIZE
-        }
+        tables: set[Tensor] = {table.weight for table in self._list_large_tables()}
         dtype = _MESSAGE_DTYPES.get(self.precision, torch.bfloat16)
         self._ddp.register_comm_hook(_MessageFormat(dtype, tables), _sum_bucket)
         return parameter_segments, [parameter.grad.view(-1) for parameter in self.parameters]  # type: ignore[union-attr]

@@ -1,12 +1,15 @@
 """The trainer's own part of a checkpoint. Field names are the keys of state.pt."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_CHUNK_BYTES = 1 << 27
 
 
 @dataclass
@@ -51,3 +54,23 @@ def write_tensors(path: Path, state: dict[str, Any]) -> None:
 
 def read_tensors(path: Path) -> dict[str, Any]:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def copy_stored_tensors(
+    path: Path, list_tensors: Callable[[dict[str, Any]], list[Tensor]], target: dict[str, Any]
+) -> None:
+    """Copy from a file of the same structure as `target`, with only a chunk of it in memory."""
+
+    def list_chunks(state: dict[str, Any]) -> list[Tensor]:
+        tensors = map(torch.atleast_1d, list_tensors(state))
+        return [
+            chunk for tensor in tensors for chunk in tensor.chunk(1 + tensor.nbytes // _CHUNK_BYTES)
+        ]
+
+    mapped_bytes = _CHUNK_BYTES
+    for index, chunk in enumerate(list_chunks(target)):
+        if mapped_bytes >= _CHUNK_BYTES:  # a new mapping releases the pages of the last
+            sources = list_chunks(read_tensors(path))
+            mapped_bytes = 0
+        chunk.copy_(sources[index])
+        mapped_bytes += chunk.nbytes
