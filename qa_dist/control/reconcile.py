@@ -20,7 +20,7 @@ from qa_dist.planning.plan import Plan, read_run_manifests, replay_study
 from qa_dist.planning.study import Study, list_future_specs
 from qa_dist.runs.footprint import estimate_footprint
 from qa_dist.runs.result_files import repair_evaluations
-from qa_dist.runs.retention import is_disposable, repair_result
+from qa_dist.runs.retention import adopt_result, find_equal_result, is_disposable, repair_result
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep.cleaning import list_pruned_trials
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
@@ -278,14 +278,20 @@ def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
     compatible_names = defaultdict(list)
     if decision.to_start:
         for directory, manifest in read_run_manifests(sweep).items():
-            if directory.checkpoints_directory.exists():
+            if directory.checkpoints_directory.exists() or directory.has_weights:
                 compatible_names[manifest.resume_compatibility_hash].append(directory.name)
     replaced = {run.directory for run in decision.to_replace}
     for directory in (run.directory for run in decision.to_start):
         directory.cancel_marker.unlink(missing_ok=True)
         spec = plan.specs[directory.name]
         names = compatible_names[spec.identity.resume_compatibility_hash]
-        predecessors = [name for name in names if name != directory.name]
+        predecessors = [
+            name for name in names if name != directory.name and directory not in replaced
+        ]
         if directory.read_result() is None:  # otherwise it only has test sets to answer
             copies = get_relative_locations(sweep, spec.data)
-            directory.create(spec, [] if directory in replaced else predecessors, copies)
+            directory.create(spec, predecessors, copies)
+            for source in map(sweep.get_run, predecessors):
+                if result := find_equal_result(source, spec):
+                    adopt_result(directory, source, result)
+                    break

@@ -1,13 +1,15 @@
 """Free a finished run's checkpoints, and keep what rebuilds a damaged result without them."""
 
+import shutil
 import zlib
 from contextlib import suppress
+from operator import attrgetter
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from qa_dist.runs.evaluations import ANSWER_FILES, Evaluation
-from qa_dist.runs.records import CheckpointManifest
-from qa_dist.runs.run_directory import RunDirectory
-from qa_dist.storage import remove_atomically, write_atomically
+from qa_dist.runs.records import CheckpointManifest, RunManifest, RunResult
+from qa_dist.runs.run_directory import RunDirectory, RunSpec
+from qa_dist.storage import copy_file, remove_atomically, write_atomically
 
 _RESULT_FILES = *ANSWER_FILES, "result.json"  # the last marks the run as finished
 
@@ -51,3 +53,32 @@ def repair_result(run: RunDirectory) -> None:
         for name in filter(backup.namelist().__contains__, _RESULT_FILES):
             with write_atomically(run / name) as staging:
                 staging.write_bytes(backup.read(name))
+
+
+def find_equal_result(run: RunDirectory, spec: RunSpec) -> RunResult | None:
+    """Return the result of a run that has no checkpoint, if only its `data.test` differs."""
+    manifest = run.read_manifest()
+    if not (manifest and run.has_weights and has_intact_result(run)) or run.list_checkpoints():
+        return None
+    get_length = attrgetter("train.epochs", "train.max_steps", "train.stop_at")
+    is_equal = (
+        manifest.resume_compatibility_hash == spec.identity.resume_compatibility_hash
+        and get_length(run.read_config()) == get_length(spec.config)
+    )
+    return run.read_result() if is_equal else None
+
+
+def adopt_result(run: RunDirectory, source: RunDirectory, result: RunResult) -> None:
+    """Finish `run` with what `find_equal_result` found, so that it only answers its test set."""
+    if source != run:
+        remove_atomically(run.model_directory)
+        with write_atomically(run.model_directory) as staging:
+            shutil.copytree(source.model_directory, staging)
+        for name in (*ANSWER_FILES, source.metrics_file.name):
+            if (source / name).exists():
+                copy_file(source / name, run / name)
+    manifest = RunManifest.read(run.manifest_file)
+    changes = {"id": manifest.id, "data": manifest.data, "resumed_from_step": result.steps}
+    changes |= dict.fromkeys(["test_em", "test_f1", "test_avna"])
+    run.write_result(result.model_copy(update=changes))
+    discard_checkpoints(run)

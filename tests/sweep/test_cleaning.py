@@ -5,10 +5,15 @@ import shutil
 import pytest
 
 import qa_dist
+from qa_dist.runs.run_directory import RunDirectory
+from qa_dist.runs.standalone import claim_output_directory
 from qa_dist.sweep.sweep_directory import SweepDirectory
+from qa_dist.training.worker import train_run
 from tests.helpers import (
     ROOT,
+    StopRequestStub,
     assert_same_run,
+    build_spec,
     get_cli_error,
     invoke_cli,
     list_runs,
@@ -56,6 +61,26 @@ def test_a_damaged_result_is_rebuilt_without_a_checkpoint(project, run_sweep, na
     run.result_backup_file.write_bytes(b"\0\0")
     run_sweep(*settings)
     assert run.read_result().f1 == expected[0].f1
+
+
+def test_adding_a_test_set_trains_nothing_although_no_checkpoint_is_left(project, run_sweep):
+    write_grid(project, "tiny.yaml")
+    run_sweep(LINEAR)
+    run_sweep(LINEAR, "data.test=dev.json")
+    results = {
+        bool(result.test_f1): result
+        for result in map(RunDirectory.read_result, list_runs(project / "sweep"))
+    }
+    assert results[True].test_f1 == results[False].f1
+    assert results[True].train_seconds == results[False].train_seconds
+
+    direct = train_model("tiny.yaml", project / "direct", LINEAR)
+    expected = direct.read_result()
+    claim_output_directory(direct, spec := build_spec("tiny.yaml", LINEAR, "data.test=dev.json"))
+    train_run(direct, spec, StopRequestStub())
+    result = direct.read_result()
+    assert (result.id, result.test_f1) == (spec.identity.id, expected.f1)
+    assert result.train_seconds == expected.train_seconds
 
 
 def test_a_pruned_trial_keeps_its_score_and_no_weights(project, run_sweep):
