@@ -14,7 +14,7 @@ from qa_dist.data.formats import synthetic
 from qa_dist.errors import DivergenceError
 from qa_dist.jobs.local import LocalScheduler
 from qa_dist.training.worker import train_run
-from tests.helpers import ROOT, StopRequestStub, invoke_cli, require_programs
+from tests.helpers import ROOT, StopRequestStub, invoke_cli, require_programs, use_cache_directory
 
 REAL_SITE = os.environ.get("QA_DIST_SITE")
 
@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(config, items):
 def isolate_environment(tmp_path_factory):
     """Isolate all tests from the user's cache, site profile and GPUs."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("QA_DIST_DATA", str(tmp_path_factory.mktemp("cache")))
+        use_cache_directory(patch, tmp_path_factory.mktemp("cache"))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OMP_NUM_THREADS", "1")

@@ -19,6 +19,7 @@ from qa_dist.config.plugins import load_settings
 from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site
 from qa_dist.data.prepare import prepare_data
+from qa_dist.jobs.snapshot import create_code_snapshot
 from qa_dist.runs.first_stages import resolve_config
 from qa_dist.runs.identity import compute_identity
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
@@ -115,6 +116,19 @@ class StopRequestStub:
             return 0
         self.remaining_poll_count -= 1
         return signal.SIGTERM if self.remaining_poll_count < 0 else 0
+
+
+def share_compiled_kernels(package_parent):
+    """Let a copy of the package use the checkout's Numba cache, since compiling takes a minute."""
+    cache = Path("qa_dist/model/kernels/__pycache__")
+    (ROOT / cache).mkdir(exist_ok=True)
+    shutil.rmtree(package_parent / cache, ignore_errors=True)
+    (package_parent / cache).symlink_to(ROOT / cache)
+
+
+def use_cache_directory(monkeypatch, directory):
+    monkeypatch.setenv("QA_DIST_DATA", str(directory))
+    share_compiled_kernels(Path(create_code_snapshot([])["PYTHONPATH"].split(os.pathsep)[0]))
 
 
 def build_spec(preset, *overrides, site=None):

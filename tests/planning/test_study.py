@@ -29,6 +29,7 @@ from tests.helpers import (
     run_cli,
     start_cli,
     train_model,
+    use_cache_directory,
     wait_until,
     write_grid,
 )
@@ -217,7 +218,7 @@ def move_sweep(finished_study, tmp_path, monkeypatch):
 
     def move():
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("QA_DIST_DATA", str(tmp_path / "other-cache"))
+        use_cache_directory(monkeypatch, tmp_path / "other-cache")
         moved = finished_study.rename(tmp_path / "moved")
         shutil.rmtree(finished_study.parent)
         return moved

@@ -19,6 +19,7 @@ from tests.helpers import (
     list_runs,
     read_files,
     train_model,
+    use_cache_directory,
     write_files,
     write_grid,
 )
@@ -155,7 +156,7 @@ def test_a_bundle_pins_a_hub_encoder_and_names_a_local_one(project, run_sweep, c
 
     shutil.copytree(encoder, project / "bundle/source/inputs-2" / commit)
     (repository / "refs/main").write_text("b" * 40)
-    monkeypatch.setenv("QA_DIST_DATA", str(project / "other-cache"))
+    use_cache_directory(monkeypatch, project / "other-cache")
     names = [run.name for run in list_runs(project / "sweep")]
     assert repeat_study(project / "bundle", run_sweep, monkeypatch) == names
     answer = invoke_cli(capsys, "predict", f"../runs/{names[0]}", "--context=a", "--question=b")
@@ -177,7 +178,7 @@ def test_code_that_came_with_a_model_runs_only_on_request(project, capsys, monke
     command = "predict", "run", "--context", "Bo keeps bees.", "--question", "What?"
     invoke_cli(capsys, *command)
 
-    monkeypatch.setenv("QA_DIST_DATA", str(project / "another-users-cache"))
+    use_cache_directory(monkeypatch, project / "another-users-cache")
     (project / "has-run").unlink()
     monkeypatch.delitem(sys.modules, "received")
     assert "PYTHONPATH" in get_cli_error(capsys, *command)

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.tiny_encoders import write_tiny_encoder
 from qa_dist.data.formats import synthetic
-from tests.helpers import ROOT, read_code_blocks, read_csv_rows, run_process
+from tests.helpers import ROOT, read_code_blocks, read_csv_rows, run_process, share_compiled_kernels
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +30,7 @@ def installed_cli(tmp_path_factory):
     )
     [packages] = directory.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    share_compiled_kernels(packages)
     module_path = run_process(
         python, "-c", "import qa_dist; print(qa_dist.__file__)", cwd=directory
     ).stdout
