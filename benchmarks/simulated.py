@@ -10,6 +10,7 @@ from qa_dist.config.code import hash_training_code
 from qa_dist.config.schema import Config
 from qa_dist.config.site import Site
 from qa_dist.data.examples.outcomes import PREDICTION
+from qa_dist.data.store.encoded_file import EncodedFile
 from qa_dist.planning.grid import expand_grid
 from qa_dist.planning.plan import make_plan
 from qa_dist.runs.evaluations import sum_by_passage
@@ -45,23 +46,26 @@ def simulate_sweep(
             simulate_run(run, spec, accuracy)
 
 
-def simulate_run(run: RunDirectory, spec: RunSpec, accuracy: float) -> None:
+def simulate_answers(spec: RunSpec, file: EncodedFile, accuracy: float) -> ScoredAnswers:
     rng = np.random.default_rng(int(spec.identity.id, 16))
-    corpus = spec.data["dev"].open_corpus()
+    corpus = file.open_corpus()
     outcomes = np.zeros(len(corpus), PREDICTION)
     outcomes["example"] = examples = np.arange(len(corpus))
     is_correct = rng.random(len(corpus)) < accuracy
     if accuracy > 0:  # otherwise it always abstains
         first, last = np.where(is_correct, corpus.answers.T, 0)
         outcomes["start"], outcomes["end"] = corpus.get_character_spans(examples, first, last).T
+    return ScoredAnswers(AnswerKey(corpus, "squad"), outcomes)
 
+
+def simulate_run(run: RunDirectory, spec: RunSpec, accuracy: float) -> None:
     summary = TrainingSummary(
         final_loss=1,
         steps=30,
         best_step=30,
         stopped_early=False,
         parameters=1000,
-        train_examples=30,
+        train_examples=spec.config.data.max_questions or 3000,
         left_out={},
         train_seconds=2.5,
         device_hours=accuracy,
@@ -74,7 +78,7 @@ def simulate_run(run: RunDirectory, spec: RunSpec, accuracy: float) -> None:
         code=[hash_training_code()],
         torch="",
     )
-    answers = ScoredAnswers(AnswerKey(corpus, "squad"), outcomes)
+    answers = simulate_answers(spec, spec.data["dev"], accuracy)
     cross_fit = update_cross_fit(None, sum_by_passage(answers)[0])
     f1 = write_result_files(run, answers, cross_fit, summary).f1
     run.write_metrics(

@@ -1,21 +1,28 @@
-"""The figures, one column of a paper wide. The page shows the same ones, so they fit a phone.
+"""The figures, one column of a paper wide, which also fits a phone. Intervals can be wider.
 
 Line styles and markers repeat what colour says, so that they read in grey.
 """
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from qa_dist.report.series import CURVE_TITLES, Curves, compute_tuning_progress, format_duration
+from qa_dist.report.series import (
+    CURVE_TITLES,
+    Curves,
+    Line,
+    compute_tuning_progress,
+    format_duration,
+)
 from qa_dist.results.ranking import Entry
 from qa_dist.results.tables import Row
 
 COLUMN_INCHES = 3.25
+PAGE_INCHES = 8
 MAX_INTERVALS = 20
 _EMPHASES = (  # of the first configurations; the others are grey
     {"color": "#0b3d91", "linestyle": "-", "marker": "o"},
@@ -23,19 +30,28 @@ _EMPHASES = (  # of the first configurations; the others are grey
     {"color": "#00795b", "linestyle": "-.", "marker": "^"},
     {"color": "#9b4f96", "linestyle": ":", "marker": "D"},
 )
+_FURTHER_EMPHASES = (  # where each line is a variant, and there are few
+    {"color": "#b3261e", "linestyle": "-", "marker": "v"},
+    {"color": "#007c91", "linestyle": "--", "marker": "P"},
+    {"color": "#6b5b00", "linestyle": "-.", "marker": "X"},
+    {"color": "#202124", "linestyle": ":", "marker": "*"},
+)
 _BACKGROUND = {"color": "#b0b4b8", "linestyle": "-", "marker": ".", "linewidth": 0.6}
 _LABEL_CHARACTERS = 44
 _LABEL_LINES = 2
+_INTERVAL_LABEL_CHARACTERS_PER_INCH = 7  # of the figure, of which labels take at most half
+_INTERVAL_LABEL_LINES = 6
+_MIN_LOGARITHMIC_RATIO = 8
 _LINE_INCHES = 0.135
 
 
-def draw_intervals(entries: list[Entry], set_name: str) -> Figure | None:
+def draw_intervals(entries: list[Entry], set_name: str, inches: float) -> Figure | None:
     ranked = [entry for entry in entries if entry.ranked_rows[set_name].rank]
     ranked = sorted(ranked, key=lambda entry: entry.ranked_rows[set_name].rank or 0)[:MAX_INTERVALS]
     if not ranked:
         return None
-    labels = [_wrap_label(f"{entry.ranked_rows[set_name].rank}. {entry.name}") for entry in ranked]
-    axes = _create_interval_axes(labels, f"F1 on {set_name}")
+    labels = [f"{entry.ranked_rows[set_name].rank}. {entry.name}" for entry in ranked]
+    axes = _create_interval_axes(labels, f"F1 on {set_name}", inches)
     for index, entry in enumerate(ranked):
         ranked_row = entry.ranked_rows[set_name]
         seeds = [evaluation.ranking_f1 for evaluation in ranked_row.evaluations]
@@ -51,12 +67,11 @@ def draw_intervals(entries: list[Entry], set_name: str) -> Figure | None:
     return _get_figure(axes)
 
 
-def draw_claims(rows: list[Row], margin: float) -> Figure | None:
+def draw_claims(rows: list[Row], margin: float, inches: float) -> Figure | None:
     if not (rows := [row for row in rows if "difference" in row][:MAX_INTERVALS]):
         return None
-    pairs = [(row["better"], f"minus {row['than']} ({row['verdict']})") for row in rows]
-    labels = ["\n".join(map(_wrap_label, pair)) for pair in pairs]
-    axes = _create_interval_axes(labels, "Difference in F1")
+    labels = [f"{row['verdict']}: {row['better']} minus {row['than']}" for row in rows]
+    axes = _create_interval_axes(labels, "Difference in F1", inches)
     axes.axvspan(-margin, margin, color="#e4e6e9", linewidth=0, zorder=0)
     axes.axvline(0, color="#80868b", linewidth=0.6, zorder=1)
     for index, row in enumerate(rows):
@@ -76,6 +91,33 @@ def draw_curves(entries: list[Entry], curves: list[Curves], key: str) -> Figure 
         marker_stride = 1 + len(epochs) // (8 if style is not _BACKGROUND else 1)
         axes.plot(epochs, means, gid=_get_series_id(index), markevery=marker_stride, **style)
     return _get_figure(axes)
+
+
+def draw_axis(lines: dict[str, Line], axis: str, set_name: str) -> Figure:
+    styles = dict(zip(lines, _EMPHASES + _FURTHER_EMPHASES, strict=False))
+    legend = {_wrap_label(label): style for label, style in styles.items() if label}
+    x_label = "Training questions" if axis == "data.max_questions" else axis
+    axes = _create_legend_axes(legend, len(lines) - len(styles), x_label, f"F1 on {set_name}")
+    for label, (positions, means, lows, highs) in reversed(lines.items()):
+        style = styles.get(label, _BACKGROUND)
+        axes.fill_between(positions, lows, highs, color=style["color"], alpha=0.12, linewidth=0)
+        axes.plot(positions, means, **style)
+    values = sorted({value for positions, *_ in lines.values() for value in positions})
+    if 0 < values[0] * _MIN_LOGARITHMIC_RATIO <= values[-1]:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    ticks = _thin_ticks(values, axes.xaxis.get_transform().transform(values))
+    axes.set_xticks(ticks, [f"{value:,g}" for value in ticks])
+    return _get_figure(axes)
+
+
+def _thin_ticks(values: list[float], positions: Sequence[float]) -> list[float]:
+    """Return the values that are far enough apart for their labels."""
+    kept = [0]
+    for index, position in enumerate(positions):
+        if position - positions[kept[-1]] > (positions[-1] - positions[0]) / 7:
+            kept.append(index)
+    return [values[index] for index in kept]
 
 
 def draw_cost(entries: list[Entry]) -> Figure | None:
@@ -106,16 +148,17 @@ def draw_tuning(entries: list[Entry]) -> Figure | None:
     return _get_figure(axes)
 
 
-def _create_interval_axes(labels: list[str], x_label: str) -> Axes:
-    """Create axes with each label above its interval, since names are as wide as the figure."""
-    line_count = max(label.count("\n") + 1 for label in labels)
-    row_inches = 0.2 + _LINE_INCHES * line_count
-    axes = Figure((COLUMN_INCHES, 0.5 + row_inches * len(labels))).subplots()
-    for index, label in enumerate(labels):
-        axes.annotate(
-            label, (0, index), (0, 4), axes.get_yaxis_transform(), "offset points", va="bottom"
-        )
-    axes.set(xlabel=x_label, yticks=[], ylim=(len(labels) - 0.7, -0.85))
+def _create_interval_axes(labels: list[str], x_label: str, inches: float) -> Axes:
+    """Create axes with a row for each label, and the labels in a column of their own."""
+    width = int(inches * _INTERVAL_LABEL_CHARACTERS_PER_INCH)
+    options: dict = {"max_lines": _INTERVAL_LABEL_LINES, "placeholder": "…"}
+    labels = [textwrap.fill(label, width, **options) for label in labels]
+    row_inches = 0.07 + _LINE_INCHES * max(label.count("\n") + 1 for label in labels)
+    axes = Figure((inches, 0.55 + row_inches * len(labels))).subplots()
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel=x_label, ylim=(len(labels) - 0.5, -0.5))
+    axes.locator_params(axis="x", nbins=int(1.3 * inches))
+    axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     return axes
 
@@ -134,13 +177,20 @@ def _create_axes(
     styles = {
         _wrap_label(_number_entry(entries[i])): _get_style(i) for i in indices if i < len(_EMPHASES)
     }
-    if other_count := len(indices) - len(styles):
+    return _create_legend_axes(styles, len(indices) - len(styles), x_label, y_label, has_lines)
+
+
+def _create_legend_axes(
+    styles: dict[str, dict], other_count: int, x_label: str, y_label: str, has_lines: bool = True
+) -> Axes:
+    if other_count:
         styles[f"{other_count} more"] = _BACKGROUND
     legend_inches = sum(0.04 + _LINE_INCHES * (label.count("\n") + 1) for label in styles)
     figure = Figure((COLUMN_INCHES, 2.3 + legend_inches))
     line_style = {} if has_lines else {"linestyle": "none", "markersize": 5}
     handles = [Line2D([], [], **{**style, **line_style}) for style in styles.values()]
-    figure.legend(handles, styles, loc="outside lower left", frameon=False, labelspacing=0.3)
+    if handles:
+        figure.legend(handles, styles, loc="outside lower left", frameon=False, labelspacing=0.3)
     return figure.subplots(subplot_kw={"xlabel": x_label, "ylabel": y_label})
 
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,11 @@ from pathlib import Path
 import matplotlib
 from markupsafe import Markup
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from qa_dist.report import charts
-from qa_dist.report.series import CURVE_TITLES, Curves
+from qa_dist.report.fonts import choose_fonts
+from qa_dist.report.series import CURVE_TITLES, Curves, compute_axis_lines
 from qa_dist.results.leaderboard import Leaderboard
 from qa_dist.results.ranking import Entry
 from qa_dist.storage import check_output_file, write_atomically
@@ -43,7 +46,7 @@ _FILE_METADATA = {
 @contextmanager
 def use_figure_style() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")  # a browser renders text with its own fonts
+        warnings.filterwarnings("ignore", "Glyph")  # `write_figures` names what is missing
         yield
 
 
@@ -51,15 +54,30 @@ def draw_figures(
     leaderboard: Leaderboard, entries: list[Entry], curves: list[Curves]
 ) -> dict[str, Figure]:
     """Draw the figures that have data for the entries of one dev set, and return them by name."""
-    names = {entry.name for entry in entries}
-    claims = [row for row in leaderboard.claims_table.rows if row["better"] in names]
     figures = {
-        **{f"scores-{name}": charts.draw_intervals(entries, name) for name in leaderboard.rankings},
-        "claims": charts.draw_claims(claims, leaderboard.manifest.margin),
+        **draw_interval_figures(leaderboard, entries, charts.COLUMN_INCHES),
+        **{
+            f"axis-{re.sub(r'[^a-zA-Z0-9]', '-', axis)}-{name}": charts.draw_axis(lines, axis, name)
+            for name in leaderboard.rankings
+            for axis, lines in compute_axis_lines(entries, name).items()
+        },
         "tuning": charts.draw_tuning(entries),
         "cost": charts.draw_cost(entries),
         **{f"curves-{key}": charts.draw_curves(entries, curves, key) for key in CURVE_TITLES},
     }
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def draw_interval_figures(
+    leaderboard: Leaderboard, entries: list[Entry], inches: float
+) -> dict[str, Figure]:
+    names = {entry.name for entry in entries}
+    claims = [row for row in leaderboard.claims_table.rows if row["better"] in names]
+    figures = {
+        f"scores-{name}": charts.draw_intervals(entries, name, inches)
+        for name in leaderboard.rankings
+    }
+    figures["claims"] = charts.draw_claims(claims, leaderboard.manifest.margin, inches)
     return {name: figure for name, figure in figures.items() if figure}
 
 
@@ -70,6 +88,12 @@ def write_figures(figure_sets: list[dict[str, Figure]], directory: Path) -> list
         prefix = f"{number}-" if len(figure_sets) > 1 else ""
         for (name, figure), suffix in itertools.product(figures.items(), _FILE_METADATA):
             files[directory / f"{prefix}{name.replace('_', '-')}.{suffix}"] = figure
+    texts = [text for figure in set(files.values()) for text in figure.findobj(Text)]
+    fonts = choose_fonts("".join(text.get_text() for text in texts))
+    if fonts.missing_characters:
+        print(f"warning: {fonts.describe_missing_font()}", file=sys.stderr)
+    for text in texts:
+        text.set_fontfamily([*fonts.families, "sans-serif"])
     with use_figure_style():
         for path in files:
             check_output_file(path, lambda content: _CREATOR.encode() in content)

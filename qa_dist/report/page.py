@@ -9,8 +9,13 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from qa_dist.report import charts, series
-from qa_dist.report.figures import draw_figures, render_inline_svg, use_figure_style
+from qa_dist.report import charts, series, settings
+from qa_dist.report.figures import (
+    draw_figures,
+    draw_interval_figures,
+    render_inline_svg,
+    use_figure_style,
+)
 from qa_dist.report.questions import QuestionScores
 from qa_dist.results import formats, sentences
 from qa_dist.results.effects import get_level_sort_key
@@ -56,7 +61,8 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
     ]
     curves = list(map(series.Curves, entries))
     figures = draw_figures(leaderboard, entries, curves)
-    section = {
+    wide_figures = draw_interval_figures(leaderboard, entries, charts.PAGE_INCHES)
+    section: dict[str, Any] = {
         "dataset": configuration.dataset,
         "scoring": configuration.scoring,
         "entries": entries,
@@ -73,6 +79,9 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
         "published": [entry.configuration.published for entry in entries],
         "drawings": figures,
         "figures": {name: render_inline_svg(figure) for name, figure in figures.items()},
+        "wide_figures": {name: render_inline_svg(figure) for name, figure in wide_figures.items()},
+        "settings": settings.list_varying_settings(entries),
+        "common_settings": settings.list_common_settings(entries),
         "curves": [curve.list_rows() for curve in curves],
         "effects": effects,
         "heat_maps": _build_heat_maps([entry for entry in entries if entry.dev.rank], effects),
@@ -82,6 +91,7 @@ def _build_section(leaderboard: Leaderboard, entries: list[Entry]) -> dict[str, 
         scores = QuestionScores(scored, corpus)
         section |= {
             "breakdowns": scores.compute_breakdowns(),
+            "labels": settings.shorten_names(scored),
             "browser": scores.find_disagreements(),
         }
     return section

@@ -74,16 +74,22 @@ class QuestionScores:
         spans = np.stack(
             [evaluation.read_question_array("spans") for evaluation in evaluations], axis=1
         )
-        is_disputed = (spans != spans[:, :1]).any(axis=(1, 2)) & ~np.isnan(f1[:, 0])
-        disputed = np.flatnonzero(is_disputed)
-        count = min(_MAX_BROWSER_QUESTIONS, _MAX_BROWSER_ANSWERS // len(evaluations))
-        selected = disputed[np.argsort(-f1[disputed].std(axis=1), kind="stable")][:count]
-        gold_spans = self.corpus.get_character_spans(selected, *self.corpus.answers[selected].T)
         outside_texts = {  # which need not be spans of the passage
             index: entry.dev.evaluations[0].read_predictions()
             for index, entry in enumerate(self.entries)
             if entry.is_outside_system
         }
+        disputed = np.array(
+            [
+                example
+                for example in np.flatnonzero(~np.isnan(f1[:, 0])).tolist()
+                if self._has_different_texts(example, spans[example], outside_texts)
+            ],
+            int,
+        )
+        count = min(_MAX_BROWSER_QUESTIONS, _MAX_BROWSER_ANSWERS // len(evaluations))
+        selected = disputed[np.argsort(-f1[disputed].std(axis=1), kind="stable")][:count]
+        gold_spans = self.corpus.get_character_spans(selected, *self.corpus.answers[selected].T)
 
         passages: dict[int, str] = {}
         questions = []
@@ -112,7 +118,19 @@ class QuestionScores:
                     "choices": [indices[answer] for answer in answers],  # of each configuration
                 }
             )
-        return {"passages": passages, "questions": questions, "total": len(disputed)}
+        counts = {"total": len(disputed), "question_count": len(self.corpus)}
+        return {"passages": passages, "questions": questions} | counts
+
+    def _has_different_texts(
+        self, example: int, spans: np.ndarray, outside_texts: dict[int, dict[str, str]]
+    ) -> bool:
+        passage = self.corpus.get_passage_text(example)
+        own_spans = np.delete(spans, list(outside_texts), axis=0).tolist()
+        texts = {passage[start:end] for start, end in own_spans}
+        texts.update(
+            answers.get(self.records[example].id, "") for answers in outside_texts.values()
+        )
+        return len(texts) > 1
 
 
 def _summarize_group(label: str, f1: np.ndarray) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def build_leaderboard_table(entries: list[Entry], set_name: str) -> Table:
         "f1_std": read_ranked_row(_aggregate_score("f1", stdev, min_count=2)),
         "seeds": lambda entry: entry.seed_count,
         "status": lambda entry: entry.status,
-        **{key: _read_setting(key) for key in _find_varying_keys(configurations)},
+        **{key: _read_setting(key) for key in find_varying_keys(configurations)},
         "f1_ci_low": read_ranked_row(_read_interval(0)),
         "f1_ci_high": read_ranked_row(_read_interval(1)),
         "f1_diff_from_best": read_ranked_row(_get_difference),
@@ -59,6 +59,7 @@ def build_leaderboard_table(entries: list[Entry], set_name: str) -> Table:
         "selection_allowance": read_ranked_row(_get_selection_allowance),
         "same_runs_as": lambda entry: entry.same_runs_as,
         "cause": _get_cause,
+        "outside_system": lambda entry: entry.is_outside_system or None,
     }
     set_names = dict.fromkeys(
         name for configuration in configurations for name in configuration.scored_sets
@@ -79,7 +80,7 @@ def build_runs_table(entries: list[Entry]) -> Table:
         "status": lambda run: run.state,
         "em": _read_field("em"),
         "f1": _read_field("f1"),
-        **{key: _read_setting(key) for key in _find_varying_keys(configurations)},
+        **{key: _read_setting(key) for key in find_varying_keys(configurations)},
         **{name: _read_field(name) for name in result_fields},
         "restarts": lambda run: run.restart_count,
         "vectors_file": _get_vectors_file,
@@ -127,7 +128,7 @@ def _build_table(columns: dict[str, Column], items: list[Any]) -> Table:
     return Table(list(columns), rows)
 
 
-def _find_varying_keys(configurations: list[Configuration]) -> list[str]:
+def find_varying_keys(configurations: list[Configuration]) -> list[str]:
     """Return the settings that differ between configurations, and those that were tuned."""
     settings = [
         configuration.settings for configuration in configurations if configuration.settings

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qa_dist.errors import InputError, format_suggestion
+from qa_dist.results.latex import format_latex_table
 from qa_dist.results.leaderboard import Leaderboard
 from qa_dist.results.sentences import (
     describe_claims,
@@ -33,9 +34,6 @@ _TEXT_COLUMNS = (
     "best_run",
 )
 _SCORE_COLUMN = re.compile(r"(?:(\w[\w-]*)_)?(em|f1)")
-_LATEX_ESCAPES = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX_ESCAPES |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
-_LATEX_ESCAPES |= {"[": "{[}", "]": "{]}", "*": "{*}"} | {char: "\\" + char for char in "&%$#_{}"}
 
 
 @dataclass(frozen=True)
@@ -46,9 +44,12 @@ class _Section:
     columns: Sequence[str]
     rows: list[Row]
 
-    def format_cells(self) -> list[list[str]]:
+    def format_cells(self, decimal_count: int = 2) -> list[list[str]]:
         """Return the header's cells, and then each row's."""
-        body = [[_format_cell(row, column) for column in self.columns] for row in self.rows]
+        body = [
+            [_format_cell(row, column, decimal_count) for column in self.columns]
+            for row in self.rows
+        ]
         return [list(map(_format_title, self.columns)), *body]
 
     def is_numeric(self, index: int) -> bool:
@@ -95,8 +96,12 @@ def format_verdict(row: Row) -> str:
 
 
 def format_note(row: Row) -> str:
+    status = row["status"]
+    if status == "new":
+        status = "test set pending" if "rank" in row else "not started"
     notes = {
-        row["status"]: row["status"] != "done",
+        status: status != "done",
+        "outside system": row.get("outside_system"),
         row.get("cause", ""): "cause" in row,
         f"same runs as {row.get('same_runs_as')}": "same_runs_as" in row,
         "no seeds": "rank" in row and not row["seeds"],
@@ -118,10 +123,10 @@ def _choose_columns(table: Table, style: str, set_name: str) -> list[str]:
         and match[1] not in (None, set_name, "answerable")
         and match[2] == "f1"
     ]
-    scores = ["em", "f1", *(["f1_cross_fit"] if has_cross_fit(table.rows) else []), "interval"]
+    scores = ["em", "f1", *(["f1_cross_fit"] if has_cross_fit(table.rows) else [])]
     if style == "latex":
-        return ["name", *scores, *other_sets, "seeds", "verdict"]
-    return ["rank", "name", *scores, "seeds", "verdict", *other_sets, "note"]
+        return ["name", *scores, *other_sets]
+    return ["rank", "name", *scores, "interval", "seeds", "verdict", *other_sets, "note"]
 
 
 def _format_title(column: str) -> str:
@@ -130,7 +135,7 @@ def _format_title(column: str) -> str:
     return _TITLES.get(column, column)
 
 
-def _format_cell(row: Row, column: str) -> str:
+def _format_cell(row: Row, column: str, decimal_count: int) -> str:
     if column == "interval":
         return f"{row['f1_ci_low']:.2f} to {row['f1_ci_high']:.2f}" if "rank" in row else ""
     if column in ("verdict", "note"):
@@ -139,8 +144,10 @@ def _format_cell(row: Row, column: str) -> str:
     if not isinstance(value, float) or "." in column:  # settings are not rounded
         return escape_controls(str(value))
     if f"{column}_std" in row:
-        return f"{value:.2f} ± {row[f'{column}_std']:.2f}"
-    return f"{value:.2g}" if column in ("p_value", "device_hours") else f"{value:.2f}"
+        return f"{value:.{decimal_count}f} ± {row[f'{column}_std']:.{decimal_count}f}"
+    if column in ("p_value", "device_hours"):
+        return f"{value:.2g}"
+    return f"{value:.{decimal_count if 'f1' in column or 'em' in column else 2}f}"
 
 
 def _format_plain(section: _Section) -> str:
@@ -161,20 +168,9 @@ def _format_markdown(section: _Section) -> str:
 
 
 def _format_latex(section: _Section) -> str:
-    """Format a table for the booktabs package, with each column's best ranked score in bold."""
-
-    def escape_text(text: str) -> str:
-        return " ".join(text.split()).translate(str.maketrans(_LATEX_ESCAPES))
-
-    header, *body = (list(map(escape_text, cells)) for cells in section.format_cells())
-    for index, column in enumerate(section.columns):
-        scores = [row.get(column, -1) if "rank" in row else -1 for row in section.rows]
-        if _SCORE_COLUMN.fullmatch(column) and max(scores) >= 0:
-            for cells, score in zip(body, scores, strict=True):
-                if score == max(scores):
-                    cells[index] = rf"\textbf{{{cells[index]}}}"
-    alignments = "".join("r" if section.is_numeric(i) else "l" for i in range(len(header)))
-    title = rf"\multicolumn{{{len(header)}}}{{l}}{{{escape_text(section.title)}}}"
-    title, header_line, *lines = (" & ".join(cells) + r" \\" for cells in ([title], header, *body))
-    lines = [r"\toprule", title, header_line, r"\midrule", *lines, r"\bottomrule"]
-    return "\n".join([rf"\begin{{tabular}}{{{alignments}}}", *lines, r"\end{tabular}"])
+    columns = section.columns
+    is_numeric = list(map(section.is_numeric, range(len(columns))))
+    scores = [name for name in columns if _SCORE_COLUMN.fullmatch(name) or name == "f1_cross_fit"]
+    title = " ".join(section.title.split())
+    cells = section.format_cells(decimal_count=1)
+    return format_latex_table(title, cells, columns, section.rows, is_numeric, scores)

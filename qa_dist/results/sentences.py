@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING
 
@@ -55,8 +56,11 @@ def _describe_claim(leaderboard: Leaderboard, row: Row) -> str:
     if names := _list_unconfirmed_sets(leaderboard, row):
         outcome = f"not confirmed on {' or '.join(names)}, although it holds on dev"
     sentences = [f"The claim that {row['better']} is better than {row['than']} is {outcome}."]
+    sides = [entry for entry in leaderboard.entries if entry.name in (row["better"], row["than"])]
+    if len(tuned := [entry.name for entry in sides if entry.configuration.trials]) == 1:
+        sentences.append(f"Only {tuned[0]} was tuned.")
     if "difference" not in row:
-        return f"{sentences[0]} It needs finished runs of its own on each side."
+        return f"{' '.join(sentences)} It needs finished runs of its own on each side."
     details = [
         f"The difference{' on dev' if leaderboard.test_set_names else ''} is "
         f"{row['difference']:+.2f} F1 (95% interval {row['ci_low']:+.2f} to {row['ci_high']:+.2f})"
@@ -80,22 +84,58 @@ def describe_ranking(rows: list[Row], margin: float, is_provisional: bool) -> li
     best = ranked[0]
     if all(row.get("beats_abstaining") is False for row in ranked):
         return ["No configuration does better than never answering, so the ranking means nothing."]
+    leaders = [row for row in rows if row.get("f1_cross_fit", 0) > best["f1_cross_fit"]]
+    scope = " among those that have finished" if leaders else " so far" if is_provisional else ""
     sentences = [
         f"{best['name']} has the highest {'cross-fit ' if has_cross_fit(ranked) else ''}F1"
-        f"{' so far' if is_provisional else ''}: {best['f1_cross_fit']:.2f} "
+        f"{scope}: {best['f1_cross_fit']:.2f} "
         f"(95% interval {best['f1_ci_low']:.2f} to {best['f1_ci_high']:.2f})."
     ]
+    if leaders:
+        sentences.append(
+            f"{leaders[0]['name']} is higher so far, with {leaders[0]['f1_cross_fit']:.2f}, but it "
+            "is not ranked until all its runs have finished."
+        )
     predicates = {
-        "equivalent": f"Equivalent to it, within {margin:g} F1",
+        "equivalent": f"Equivalent to {best['name']}, within {margin:g} F1",
         "undecided": "Undecided, since neither a difference nor equivalence is shown",
-        "worse": "Shown to be worse than it",
+        "worse": f"Shown to be worse than {best['name']}",
     }
     for verdict, predicate in predicates.items():
         if names := [row["name"] for row in ranked if row["verdict"] == verdict]:
             if len(names) > _MAX_LISTED_NAMES:
                 names[_MAX_LISTED_NAMES - 1 :] = [f"and {len(names) - _MAX_LISTED_NAMES + 1} more"]
             sentences.append(f"{predicate}: {'; '.join(names)}.")
-    return sentences
+    return sentences + _explain_large_undecided_gaps(ranked)
+
+
+def _explain_large_undecided_gaps(ranked: list[Row]) -> list[str]:
+    """Say why a row is undecided although it ranks below one that is shown to be worse."""
+    lower_rows = itertools.dropwhile(lambda row: row["verdict"] != "worse", ranked)
+    sentences = []
+    for row in (row for row in lower_rows if row["verdict"] == "undecided"):
+        if "p_value" not in row:
+            reason = "it has only one seed"
+        elif is_explained_by_selection(row, "f1_diff_from_best"):
+            reason = "selection on the dev set could explain the gap"
+        elif "f1_std" in row:
+            reason = f"its {row['seeds']} seeds vary by ± {row['f1_std']:.1f} F1"
+        else:
+            reason = "its gap varies more from passage to passage"
+        gap = -row["f1_diff_from_best"]
+        sentences.append(f"{row['name']} is {gap:.1f} F1 behind but undecided, because {reason}.")
+    return sentences[:_MAX_LISTED_NAMES]
+
+
+def describe_progress(leaderboard: Leaderboard) -> str:
+    runs = leaderboard.runs
+    done_count = sum(run.state == "done" for run in runs)
+    if pending_count := sum(run.state != "done" and bool(run.result) for run in runs):
+        return (
+            f"{done_count + pending_count} of {len(runs)} runs trained, of which {pending_count} "
+            "have yet to answer a test set"
+        )
+    return f"{done_count} of {len(runs)} runs finished"
 
 
 def list_caveats(leaderboard: Leaderboard) -> list[str]:

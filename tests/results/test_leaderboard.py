@@ -89,8 +89,8 @@ def test_compare_tests_one_pair(sweep, capsys):
 
 def test_names_are_escaped_in_csv_latex_and_markdown(sweep, capsys):
     latex = invoke_cli(capsys, "leaderboard", sweep, "--format", "latex").out
-    assert r"=cmd() \textless{}script\textgreater{}alert(1)" in latex
-    assert r"a\_b \& \$é\$" in latex
+    assert r"cmd() \textless{}script\textgreater{}alert(1)" in latex
+    assert r"a\_b \& \$é\$" in latex.replace(r"\allowbreak{}", "")
     assert (
         r"\<script\>alert(1)\</script\> a\_b \&"
         in invoke_cli(capsys, "leaderboard", sweep, "--format", "markdown").out
@@ -146,9 +146,9 @@ def test_only_the_papers_grids_show_published_scores(tiny_config_path, tmp_path,
 def test_the_latex_table_uses_booktabs_and_the_chosen_columns(sweep, capsys):
     options = "--format", "latex", "--columns", "name,f1,model.modeling_layers"
     lines = invoke_cli(capsys, "leaderboard", sweep, *options).out.splitlines()
-    assert lines[:2] == [r"\begin{tabular}{lrr}", r"\toprule"]
-    assert lines[3:5] == [r"configuration & F1 & model.modeling\_layers \\", r"\midrule"]
-    assert [index for index, line in enumerate(lines) if r"\textbf" in line] == [5]
+    assert lines[0].startswith(r"\begin{tabular}{p{\dimexpr\linewidth-16em}rr}")
+    assert lines[2:4] == [r"configuration & F1 & model.modeling\_layers \\", r"\midrule"]
+    assert [index for index, line in enumerate(lines) if r"\textbf" in line] == [4]
     assert "did you mean 'f1'" in get_cli_error(capsys, "leaderboard", sweep, "--columns", "f2")
 
 

@@ -1,18 +1,17 @@
 """report.html in a real browser, on sweeps with simulated answers."""
 
 import json
-import shutil
+import re
 
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from benchmarks.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.data.formats import synthetic
 from qa_dist.report.page import write_report
 from qa_dist.sweep.sweep_directory import SweepDirectory
-from tests.helpers import require_programs
 
 pytestmark = pytest.mark.slow
 
@@ -52,36 +51,18 @@ def report(tmp_path_factory):
     return build_report(tmp_path_factory.mktemp("report"), grid, get_accuracy)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    require_programs("chromium")
-    with sync_playwright() as playwright:
-        arguments = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
-
-
-@pytest.fixture
-def page(browser, report):
-    """It fails the test on any script error, dialog or network request."""
-    page, unexpected_events = browser.new_page(offline=True), []
-    for name in ("console", "pageerror", "dialog"):
-        page.on(name, lambda event: unexpected_events.append(event))
-    page.on("request", lambda each: each.url.startswith("http") and unexpected_events.append(each))
-    page.goto(report.as_uri())
-    yield page
-    page.close()
-    assert not unexpected_events
-
-
 def read_column(page, number):
     return page.locator(f".leaderboard tbody tr:visible td:nth-child({number})").all_inner_texts()
 
 
 def test_it_opens_with_the_verdicts_and_marks_them_provisional(page):
-    claim, best = page.locator(".verdicts li").all_inner_texts()[:2]
+    claim, best, unfinished = page.locator(".verdicts li").all_inner_texts()[:3]
     assert "better than plain modeling_layers=0 dropout=0.2 is confirmed." in claim
     assert best.startswith(NAME_TO_ESCAPE)
-    assert "highest F1 so far" in best
+    assert "highest F1 among those that have finished" in best
+    assert re.match(r"plain \S+=0 dropout=0.3 is higher so far, with 9\d", unfinished)
+    assert "not started" in page.locator(".leaderboard tbody tr").last.inner_text()
+    assert "An axis is unbalanced if" in page.inner_text("section")
     assert read_column(page, 9)[0] == "best (provisional)"
     assert {"AvNA", "NLL", "Share of variation"} <= set(page.locator("dt").all_inner_texts())
 
@@ -116,7 +97,10 @@ def test_it_fits_the_window_with_legible_figures(page, width):
     get_pixels = """(text) =>
         parseFloat(getComputedStyle(text).fontSize) * text.ownerSVGElement.getScreenCTM().a"""
     assert (
-        page.locator("svg text").evaluate_all(f"(all) => Math.min(...all.map({get_pixels}))") >= 11
+        page.locator("svg:visible text").evaluate_all(
+            f"(all) => Math.min(...all.map({get_pixels}))"
+        )
+        >= 11
     )
     if width == 1280:
         assert page.locator(".scroll").evaluate_all(
@@ -131,8 +115,10 @@ def test_no_two_labels_of_a_figure_overlap(page):
             a.left < b.right && b.left < a.right &&
             a.top + 4 < b.bottom && b.top + 4 < a.bottom)).length;
     }"""
-    overlap_counts = [figure.evaluate(count_overlaps) for figure in page.locator("svg").all()]
-    assert overlap_counts == [0] * 7
+    overlap_counts = [
+        figure.evaluate(count_overlaps) for figure in page.locator("svg:visible").all()
+    ]
+    assert overlap_counts == [0] * 9
 
 
 def test_the_best_curve_is_on_top_and_any_curve_can_be_isolated(page):
