@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # these are slow to import, and most commands need neither
 
     from qa_dist.model.serving.reader import Reader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def load(path: str | Path, device: str | None = None) -> Reader:

@@ -106,7 +106,7 @@ def draw_axis(lines: dict[str, Line], axis: str, set_name: str) -> Figure:
     if 0 < values[0] * _MIN_LOGARITHMIC_RATIO <= values[-1]:
         axes.set_xscale("log")
         axes.minorticks_off()
-    ticks = _thin_ticks(values, axes.xaxis.get_transform().transform(values))
+    ticks = _thin_ticks(values, axes.xaxis.get_transform().transform(values).tolist())
     axes.set_xticks(ticks, [f"{value:,g}" for value in ticks])
     return _get_figure(axes)
 

@@ -9,10 +9,11 @@ from importlib.metadata import packages_distributions
 import pytest
 import yaml
 
+from benchmarks.tiny_encoders import write_tiny_encoder
 from qa_dist.cli import build_parser
 from qa_dist.config.schema import Config
 from qa_dist.planning.grid import expand_grid
-from tests.helpers import ROOT, list_runs, read_code_blocks, read_csv_rows, run_cli, run_process
+from tests.helpers import ROOT, invoke_cli, list_runs, read_code_blocks, read_csv_rows, run_cli, run_process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,6 +35,18 @@ def test_links_resolve_and_commands_parse(page):
         line = line.replace("python launch/sweep.py", "qa-dist sweep").removesuffix("\\")
         if line.startswith("qa-dist") and "[" not in line:
             build_parser().parse_args(shlex.split(line, comments=True)[1:])
+
+
+@pytest.mark.slow
+def test_the_readmes_grid_of_encoders_runs(project, run_sweep, capsys):
+    """Generated data stands in for the user's, and tiny local encoders for those of the Hub."""
+    [grid] = read_code_blocks("README.md", "yaml")
+    (project / "grid.yaml").write_text(grid.replace(".jsonl", ".json"))
+    write_tiny_encoder(project / "sentence-transformers/all-MiniLM-L6-v2")
+    write_tiny_encoder(project / "FacebookAI/roberta-base", "roberta")
+    run_sweep("train.seed=1", "train.max_steps=1")
+    table = invoke_cli(capsys, "leaderboard", "sweep", "--format", "latex").out
+    assert sorted(re.findall(r"^([a-z-]+) & [\\\d]", table, re.M)) == ["minilm", "roberta", "roberta-lora"]
 
 
 def test_the_example_grid_expands(tmp_path):
