@@ -67,11 +67,10 @@ def write_tiny_encoder(directory, family="bert", max_positions=130, tokenizer=No
     tokenizer = tokenizer or train_tokenizer(class_name)
     config = transformers.AutoConfig.for_model(
         family,
-        vocab_size=len(tokenizer),
         pad_token_id=tokenizer.pad_token_id,
         sep_token_id=tokenizer.sep_token_id,
         max_position_embeddings=max_positions,
-        **(_SIZES | family_options | options),
+        **({"vocab_size": len(tokenizer)} | _SIZES | family_options | options),
     )
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(directory)

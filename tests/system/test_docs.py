@@ -13,7 +13,15 @@ from benchmarks.tiny_encoders import write_tiny_encoder
 from qa_dist.cli import build_parser
 from qa_dist.config.schema import Config
 from qa_dist.planning.grid import expand_grid
-from tests.helpers import ROOT, invoke_cli, list_runs, read_code_blocks, read_csv_rows, run_cli, run_process
+from tests.helpers import (
+    ROOT,
+    invoke_cli,
+    list_runs,
+    read_code_blocks,
+    read_csv_rows,
+    run_cli,
+    run_process,
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,7 +54,11 @@ def test_the_readmes_grid_of_encoders_runs(project, run_sweep, capsys):
     write_tiny_encoder(project / "FacebookAI/roberta-base", "roberta")
     run_sweep("train.seed=1", "train.max_steps=1")
     table = invoke_cli(capsys, "leaderboard", "sweep", "--format", "latex").out
-    assert sorted(re.findall(r"^([a-z-]+) & [\\\d]", table, re.M)) == ["minilm", "roberta", "roberta-lora"]
+    assert sorted(re.findall(r"^([a-z-]+) & [\\\d]", table, re.M)) == [
+        "minilm",
+        "roberta",
+        "roberta-lora",
+    ]
 
 
 def test_the_example_grid_expands(tmp_path):

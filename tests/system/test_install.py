@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -10,7 +11,15 @@ import pytest
 
 from benchmarks.tiny_encoders import write_tiny_encoder
 from qa_dist.data.formats import synthetic
-from tests.helpers import ROOT, read_code_blocks, read_csv_rows, run_process, share_compiled_kernels
+from tests.helpers import (
+    ROOT,
+    find_worker_processes,
+    read_code_blocks,
+    read_csv_rows,
+    run_process,
+    share_compiled_kernels,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +90,8 @@ def test_the_commands_for_several_devices_run(run_script, tmp_path):
     }
 
 
-def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypatch):
+@pytest.fixture
+def tutorial_directory(run_script, tmp_path, monkeypatch):
     """Generated data stands in for SQuAD, and a tiny local encoder for MiniLM."""
     names = {"train": "squad-1.1-train", "dev": "squad-1.1-dev"}
     files = {
@@ -89,12 +99,39 @@ def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tmp_path, monkeypa
     }
     (tmp_path / "site.yaml").write_text(json.dumps({"files": files}))
     monkeypatch.setenv("QA_DIST_SITE", str(tmp_path / "site.yaml"))
-    setup, *steps = read_code_blocks("docs/tutorial.md", "sh")
+    setup = read_code_blocks("docs/tutorial.md", "sh")[0]
     run_script(setup.replace("make_inputs.py", "make_inputs.py 50"))
-    directory = tmp_path / "my-study"
-    write_tiny_encoder(directory / "sentence-transformers/all-MiniLM-L6-v2")
-    study = (directory / "study.yaml").read_text().replace("trials: 12", "trials: 1")
-    (directory / "study.yaml").write_text(study.replace("{min: 3, max: 10}", "[1]"))
+    write_tiny_encoder(tmp_path / "my-study/sentence-transformers/all-MiniLM-L6-v2")
+    return tmp_path / "my-study"
+
+
+def shrink_study(directory, trial_count, seeds):
+    study = (directory / "study.yaml").read_text().replace("trials: 12", f"trials: {trial_count}")
+    (directory / "study.yaml").write_text(study.replace("{min: 3, max: 10}", seeds))
+
+
+@pytest.mark.soak
+def test_the_tutorials_study_ends_under_slurm_after_its_launcher_is_killed(
+    cluster, installed_cli, tutorial_directory
+):
+    shrink_study(tutorial_directory, trial_count=1, seeds="{min: 2, max: 3}")
+    command = installed_cli, "sweep", "--grid", "study.yaml", "--cluster", "slurm"
+    trial = "data.max_questions=64", "train.epochs=1"
+    with subprocess.Popen([*command, *trial], cwd=tutorial_directory) as launcher:
+        wait_until(lambda: find_worker_processes(tutorial_directory))
+        launcher.kill()
+    sweep = tutorial_directory / "sweeps/study"
+    wait_until((sweep / "report.html").exists, timeout_seconds=900)
+    rows = read_csv_rows(sweep / "leaderboard.csv")
+    assert [(row["status"], int(row["seeds"]) >= 2) for row in rows] == [("done", True)] * 6
+    assert all(row["heldout_verdict"] for row in rows)
+    assert read_csv_rows(sweep / "claims.csv")[0]["p_value"]
+
+
+def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tutorial_directory):
+    directory = tutorial_directory
+    shrink_study(directory, trial_count=1, seeds="[1]")
+    _, *steps = read_code_blocks("docs/tutorial.md", "sh")
     trial = "study.yaml data.max_questions=64 train.epochs=1"
     output = run_script("".join(steps).replace("study.yaml", trial), directory)
 

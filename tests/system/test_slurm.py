@@ -1,10 +1,14 @@
 """Sweeps on a two-node SLURM cluster. Unless a test keeps it, the launcher has exited."""
 
+import json
 import signal
 from pathlib import Path
 
 import pytest
 
+from benchmarks.shaped_encoders import SHAPES
+from benchmarks.tiny_encoders import write_tiny_encoder
+from qa_dist.data.formats import synthetic
 from qa_dist.runs.run_directory import RunDirectory
 from tests.helpers import (
     ROOT,
@@ -84,6 +88,41 @@ def test_two_node_run_is_unchanged_by_preemption_requeue_and_kills(tiny_config_p
     assert directory.read_result().resumed_from_step > 0
     assert_same_run(directory, reference_run)
     assert (output_directory / "report.html").exists()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("cluster", ["grace-time"], indirect=True)
+def test_bert_larges_shape_is_unchanged_by_preemption_under_ddp_and_zero_3(project):
+    """It needs 16 GB of memory and 20 GB of disk."""
+    write_tiny_encoder(project / "encoder", vocab_size=30_522, **SHAPES["bert-large"])
+    settings = (
+        *("model.pretrained=encoder", "data.train=train.json", "data.dev=dev.json"),
+        *("train.batch_size=2", "train.max_steps=4", "train.lr=1e-5", "train.log_every=1"),
+        *("data.max_questions=8", "cluster.nodes=2", "cluster.gpus_per_node=0", "--no-wait"),
+    )
+    (project / "dev.json").write_text(json.dumps(synthetic.generate_questions(2, seed=1)))
+
+    def train_on_cluster(name, overrides, is_preempted):
+        (output_directory := project / name).mkdir()
+        run_cli(*get_sweep_command("transformer", output_directory), *settings, *overrides)
+        [run] = list_runs(output_directory)
+        if is_preempted:
+            wait_until(run.read_metrics)
+            run_process("sbatch", "-purgent", "-N2", "--exclusive", "-o/dev/null", "--wrap", "true")
+        assert [row["status"] for row in wait_for_leaderboard(output_directory)] == ["done"]
+        result = run.read_result()
+        assert (result.world_size, result.parameters // 10**6) == (2, 333)
+        assert (result.resumed_from_step > 0) == is_preempted
+        return run
+
+    losses = []
+    for overrides in (), ("train.backend=deepspeed", "train.zero_stage=3"):
+        runs = [
+            train_on_cluster(f"{len(losses)}-{flag}", overrides, flag) for flag in (False, True)
+        ]
+        assert_same_run(*runs)
+        losses.append(runs[0].read_result().nll)
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
 
 def test_time_limit_saves_packed_runs_and_a_failed_run_is_isolated(tiny_config_path, tmp_path):
