@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+PARALLEL := --dist loadgroup --no-loadscope-reorder
 
 .PHONY: setup demo lint quick test soak benchmark gpu-check
 
@@ -23,10 +23,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo
 
 quick: lint
-	$(BIN)/pytest $(PARALLEL) -m 'not slow'
+	$(BIN)/pytest $(PARALLEL) --numprocesses 2 -m 'not slow'
 
 test: lint
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) --numprocesses 3
 
 soak: $(READY)
 	$(BIN)/pytest -m soak --kills 100 --soak --timeout 0

@@ -26,12 +26,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker takes the SLURM tests, which mostly wait, and starts them first."""
+    """Give one worker the SLURM tests, which mostly wait, and start the longest tests first."""
 
     def uses_slurm(item):
         return "start_cluster" in item.fixturenames
 
-    items.sort(key=lambda item: not uses_slurm(item))
+    items.sort(key=lambda item: (not uses_slurm(item), item.path.parent.name != "system"))
     for item in items:
         if item.get_closest_marker("soak") and not config.getoption("--soak"):
             item.add_marker(pytest.mark.skip("runs under `make soak`"))

@@ -107,6 +107,7 @@ def test_the_documented_distillation_adds_the_teachers_cross_entropy(settings, f
 def test_a_teachers_weights_are_part_of_the_id(settings, documented_networks, tmp_path):
     method = "model.network=mine:Distilled", f"model.options.teacher={tmp_path}"
     ids = set()
+    (tmp_path / "model.json").touch()
     for content in b"a", b"b":
         (tmp_path / "weights.safetensors").write_bytes(content)
         ids.add(build_spec("transformer", *settings, *method).identity.id)

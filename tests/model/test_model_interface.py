@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from qa_dist.data.encoding.tokens import TOKENIZERS
@@ -63,9 +63,8 @@ class CharacterModel:
         score, first = outputs.log_softmax(1).max(1)
         return Spans(first, first, score, score, torch.zeros_like(score))
 
-    def save(self, model_directory, weights, precision):
-        model_directory.mkdir(exist_ok=True)
-        save_file(weights, model_directory / "weights.safetensors")
+    def save(self, model_directory, precision):
+        pass  # it has no settings
 
 
 def test_the_trainer_and_the_reader_need_only_the_interface(

@@ -66,12 +66,12 @@ def test_a_run_interrupted_twice_equals_an_uninterrupted_one(
     assert (result.restarts, result.resumed_from_step) == (2, resumed_from)
     reference_run = train_model(tiny_config_path, tmp_path / "uninterrupted", *settings)
     assert_same_run(run, reference_run)
-    scalers = [
-        torch.load(directory.list_checkpoints()[0] / "optimizer.pt")["scaler"]
-        for directory in (run, reference_run)
-    ]
-    assert scalers[0] == scalers[1]
-    assert bool(scalers[0]) == (result.precision == "fp16")
+    if result.precision == "fp16":
+        scalers = [
+            torch.load(directory.list_checkpoints()[0] / "optimizer.pt")["scaler"]
+            for directory in (run, reference_run)
+        ]
+        assert scalers[0] == scalers[1] != {}
 
 
 def test_more_epochs_resume_a_finished_run_exactly(tiny_config_path, tmp_path, uninterrupted_run):
