@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import time_call
-from benchmarks.simulated import simulate_sweep
 from benchmarks.tables import print_header, print_row
+from fixtures.simulated import simulate_sweep
 from qa_dist.config.site import load_site
 
 

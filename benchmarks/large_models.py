@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import make_run, write_sample
-from benchmarks.shaped_encoders import write_encoder
 from benchmarks.tables import print_header, print_row
+from fixtures.shaped_encoders import write_encoder
 from qa_dist.runs.footprint import estimate_footprint
 from qa_dist.runs.process import find_free_port
 from qa_dist.runs.run_directory import RunDirectory

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks import transformers_reference as reference
 from benchmarks.tables import print_header, print_row
+from fixtures import transformers_reference as reference
 from qa_dist.config.site import load_site
 from qa_dist.data.examples.outcomes import choose_answers, normalize_scores
 from qa_dist.data.questions import QuestionReader

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import time_call
-from benchmarks.simulated import simulate_sweep
 from benchmarks.tables import print_header, print_row
+from fixtures.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.control.reconcile import select_refreshing_runs
 from qa_dist.results.leaderboard import refresh_leaderboard

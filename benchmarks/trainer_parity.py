@@ -15,8 +15,8 @@ import torch
 import transformers
 import yaml
 
-from benchmarks import transformers_reference as reference
 from benchmarks.common import write_sample
+from fixtures import transformers_reference as reference
 from qa_dist.data.formats.layouts import Question
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

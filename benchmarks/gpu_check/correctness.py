@@ -100,7 +100,7 @@ def get_cases(directory: Path) -> dict[str, Case]:
 
 def get_encoder_cases(encoder_directory: Path) -> dict[str, Case]:
     """With real passages, which are long enough for attention to be split among thread blocks."""
-    from benchmarks.tiny_encoders import write_tiny_encoder
+    from fixtures.tiny_encoders import write_tiny_encoder
 
     base = (
         *("--config", "transformer", "data.train=squad-2.0-course-dev", "train.max_steps=40"),

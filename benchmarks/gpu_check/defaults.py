@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import fine_tuning, training
 from benchmarks.common import make_run, measure_throughput
 from benchmarks.gpu_check.commands import QA_DIST, read_metric, run_command
-from benchmarks.shaped_encoders import write_encoder
+from fixtures.shaped_encoders import write_encoder
 from qa_dist.runs.run_directory import RunDirectory
 
 LOGGED_LINE_COUNT = 6  # of each run; the earlier half includes compiling and capturing

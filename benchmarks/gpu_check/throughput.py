@@ -13,8 +13,8 @@ from benchmarks import training
 from benchmarks.common import make_run, measure_throughput
 from benchmarks.fine_tuning import benchmark_fine_tuning
 from benchmarks.gpu_check.commands import QA_DIST, have_equal_weights, read_metric, run_sweep
-from benchmarks.shaped_encoders import write_encoder
 from benchmarks.tables import print_header, print_row
+from fixtures.shaped_encoders import write_encoder
 from qa_dist.config.settings import PACKAGE
 from qa_dist.model.serving.summary import summarize_model
 from qa_dist.planning import cost

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.runs.footprint import estimate_footprint, read_encoder_size
 from qa_dist.training.steps.backends import is_overlapped
 from tests.helpers import build_spec, get_cli_error, invoke_cli, train_model, write_grid

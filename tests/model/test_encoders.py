@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from benchmarks.tiny_encoders import FAMILIES, write_tiny_encoder
+from fixtures.tiny_encoders import FAMILIES, write_tiny_encoder
 from qa_dist.data.store import pretrained
 from qa_dist.data.store.cache import fetch_pretrained
 from qa_dist.errors import InputError

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 import qa_dist
-from benchmarks.tiny_encoders import FAMILIES, write_tiny_encoder
+from fixtures.tiny_encoders import FAMILIES, write_tiny_encoder
 from qa_dist.config.schema import ModelConfig
 from qa_dist.model.core.span_model import compute_span_losses
 from qa_dist.model.transformer.batches import SubwordBatch

@@ -9,8 +9,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import transformers_reference as reference
-from benchmarks.tiny_encoders import FAMILIES, train_tokenizer, write_tiny_encoder
+from fixtures import transformers_reference as reference
+from fixtures.tiny_encoders import FAMILIES, train_tokenizer, write_tiny_encoder
 from qa_dist.config.schema import ModelConfig
 from qa_dist.data.encoding.corpus import encode_corpus
 from qa_dist.data.examples.vocabulary import Vocabulary

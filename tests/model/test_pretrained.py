@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import qa_dist
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.data.encoding.corpus import encode_corpus
 from qa_dist.data.encoding.subwords import SubwordTokenizer
 from qa_dist.data.examples.windows import LARGEST_WINDOW, Windows

@@ -9,7 +9,7 @@ import pandas
 import pytest
 
 import qa_dist
-from benchmarks.simulated import simulate_run
+from fixtures.simulated import simulate_run
 from qa_dist.config.site import Site
 from qa_dist.control.reconcile import submit_next_round
 from qa_dist.data.formats import synthetic

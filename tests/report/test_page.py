@@ -7,7 +7,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
-from benchmarks.simulated import simulate_sweep
+from fixtures.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.data.formats import synthetic
 from qa_dist.report.page import write_report

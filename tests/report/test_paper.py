@@ -6,7 +6,7 @@ import pytest
 import yaml
 from matplotlib import font_manager
 
-from benchmarks.simulated import simulate_sweep
+from fixtures.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.report.figures import draw_figures, write_figures
 from qa_dist.results.leaderboard import build_leaderboard

@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from benchmarks.simulated import simulate_answers, simulate_run
+from fixtures.simulated import simulate_answers, simulate_run
 from qa_dist.cli import main
 from qa_dist.data.formats import synthetic
 from qa_dist.data.store.encoded_file import get_test_sets

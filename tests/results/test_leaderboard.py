@@ -7,7 +7,7 @@ import pandas
 import pytest
 import yaml
 
-from benchmarks.simulated import simulate_sweep
+from fixtures.simulated import simulate_sweep
 from qa_dist.config.site import Site
 from qa_dist.data.formats import synthetic
 from tests.helpers import get_cli_error, invoke_cli, run_process, write_grid

@@ -9,7 +9,7 @@ from importlib.metadata import packages_distributions
 import pytest
 import yaml
 
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.cli import build_parser
 from qa_dist.config.schema import Config
 from qa_dist.planning.grid import expand_grid

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.data.formats import synthetic
 from tests.helpers import (
     ROOT,

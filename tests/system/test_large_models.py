@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import qa_dist
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.runs.run_directory import RunDirectory
 from tests.helpers import (
     LIMITED_NETWORK,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.shaped_encoders import SHAPES
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.shaped_encoders import SHAPES
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.data.formats import synthetic
 from qa_dist.runs.run_directory import RunDirectory
 from tests.helpers import (

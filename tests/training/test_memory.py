@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.tiny_encoders import write_tiny_encoder
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.errors import RunError
 from qa_dist.model.core.weights import write_weights
 from qa_dist.runs.process import GPU_LOAD_VARIABLE
