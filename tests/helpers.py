@@ -33,7 +33,7 @@ import torch
 from qa_dist.model.transformer import TransformerNetwork
 
 class Limited(TransformerNetwork):
-    '''Runs out of memory in training, as its options say.'''
+    '''Runs out of memory as its options say.'''
 
     call_count = 0
     is_recomputed = False
@@ -50,6 +50,8 @@ class Limited(TransformerNetwork):
             options.get("needs_recomputation") and not self.is_recomputed
         )
         if self.training and is_too_large and self.call_count > options.get("free_calls", 0):
+            raise torch.OutOfMemoryError
+        if not self.training and len(scores) > options.get("max_evaluated_rows", 9999):
             raise torch.OutOfMemoryError
         return scores
 """

@@ -20,7 +20,7 @@ from qa_dist.planning.plan import Plan, read_run_manifests, replay_study
 from qa_dist.planning.study import Study, list_future_specs
 from qa_dist.runs.footprint import estimate_footprint
 from qa_dist.runs.result_files import repair_evaluations
-from qa_dist.runs.retention import adopt_result, find_equal_result, is_disposable, repair_result
+from qa_dist.runs.retention import is_disposable, repair_result
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.sweep.cleaning import list_pruned_trials
 from qa_dist.sweep.inputs import get_relative_locations, store_inputs
@@ -291,7 +291,3 @@ def _create_runs(sweep: SweepDirectory, plan: Plan, decision: Decision) -> None:
         if directory.read_result() is None:  # otherwise it only has test sets to answer
             copies = get_relative_locations(sweep, spec.data)
             directory.create(spec, predecessors, copies)
-            for source in map(sweep.get_run, predecessors):
-                if result := find_equal_result(source, spec):
-                    adopt_result(directory, source, result)
-                    break

@@ -4,12 +4,13 @@ import json
 import re
 from collections import Counter
 from itertools import takewhile
+from pathlib import PurePath
 from typing import NamedTuple
 
-from qa_dist.config.schema import Settings
+from qa_dist.config.schema import Settings, is_file_key
 from qa_dist.results.columns import find_varying_keys
 from qa_dist.results.ranking import Entry
-from qa_dist.sweep.publication import remove_directories, select_public_settings
+from qa_dist.sweep.publication import select_public_settings
 
 
 class ShownSetting(NamedTuple):
@@ -37,9 +38,14 @@ def list_varying_settings(entries: list[Entry]) -> dict[str, list[ShownSetting]]
 
 
 def list_common_settings(entries: list[Entry]) -> list[str]:
+    """Return settings for the filter. The page does not show them, so none is the user's text."""
     all_settings = list(filter(None, map(_get_settings, entries)))
     counts = Counter(_format(key, settings) for settings in all_settings for key in settings)
-    return [text for text, count in counts.items() if count == len(all_settings)]
+    return [
+        text
+        for text, count in counts.items()
+        if count == len(all_settings) and _is_searchable(text)
+    ]
 
 
 def shorten_names(entries: list[Entry]) -> list[str]:
@@ -57,7 +63,22 @@ def shorten_names(entries: list[Entry]) -> list[str]:
 
 
 def _get_settings(entry: Entry) -> Settings:
-    return remove_directories(select_public_settings(entry.configuration.settings))
+    settings = select_public_settings(entry.configuration.settings)
+    return {key: _remove_locations(key, value) for key, value in settings.items()}
+
+
+def _remove_locations(key: str, value: object) -> object:
+    """Reduce a path to its last component, and omit an option that may be a path or a URL."""
+    if isinstance(value, list):
+        return [_remove_locations(key, item) for item in value]
+    if isinstance(value, str) and "/" in value:
+        return PurePath(value).name if is_file_key(key) else "…"
+    return value
+
+
+def _is_searchable(setting: str) -> bool:
+    key = setting.partition("=")[0]
+    return not (is_file_key(key) or key.startswith("model.options."))
 
 
 def _format(key: str, settings: Settings) -> str:

@@ -1,10 +1,13 @@
 """Free a finished run's checkpoints, and keep what rebuilds a damaged result without them."""
 
+import os
 import shutil
 import zlib
 from contextlib import suppress
 from operator import attrgetter
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
+
+from safetensors import SafetensorError, safe_open
 
 from qa_dist.runs.evaluations import ANSWER_FILES, Evaluation
 from qa_dist.runs.records import CheckpointManifest, RunManifest, RunResult
@@ -15,12 +18,19 @@ _RESULT_FILES = *ANSWER_FILES, "result.json"  # the last marks the run as finish
 
 
 def is_disposable(run: RunDirectory) -> bool:
-    """Return False for a run of format 1 or 2, whose files only `qa-dist clean` may delete."""
-    if (result := run.read_result()) and result.accumulation is None:
-        return False
+    """Return whether the run is of format 3 or later. Only `qa-dist clean` frees an earlier one."""
     files = (checkpoint / "manifest.json" for checkpoint in run.list_checkpoints())
-    manifests = map(CheckpointManifest.read_if_valid, files)
-    return all(manifest.format >= 3 for manifest in manifests if manifest)
+    manifests = filter(None, map(CheckpointManifest.read_if_valid, files))
+    are_recent = [manifest.format >= 3 for manifest in manifests]
+    if result := run.read_result():
+        are_recent.append(result.accumulation is not None)
+    return set(are_recent) == {True}
+
+
+def has_intact_weights(run: RunDirectory) -> bool:
+    with suppress(FileNotFoundError, SafetensorError), safe_open(run.weights_file, "numpy"):
+        return True
+    return False
 
 
 def has_intact_result(run: RunDirectory) -> bool:
@@ -58,7 +68,10 @@ def repair_result(run: RunDirectory) -> None:
 def find_equal_result(run: RunDirectory, spec: RunSpec) -> RunResult | None:
     """Return the result of a run that has no checkpoint, if only its `data.test` differs."""
     manifest = run.read_manifest()
-    if not (manifest and run.has_weights and has_intact_result(run)) or run.list_checkpoints():
+    if (
+        not (manifest and has_intact_result(run) and has_intact_weights(run))
+        or run.list_checkpoints()
+    ):
         return None
     get_length = attrgetter("train.epochs", "train.max_steps", "train.stop_at")
     is_equal = (
@@ -68,17 +81,31 @@ def find_equal_result(run: RunDirectory, spec: RunSpec) -> RunResult | None:
     return run.read_result() if is_equal else None
 
 
-def adopt_result(run: RunDirectory, source: RunDirectory, result: RunResult) -> None:
-    """Finish `run` with what `find_equal_result` found, so that it only answers its test set."""
-    if source != run:
-        remove_atomically(run.model_directory)
-        with write_atomically(run.model_directory) as staging:
-            shutil.copytree(source.model_directory, staging)
-        for name in (*ANSWER_FILES, source.metrics_file.name):
-            if (source / name).exists():
-                copy_file(source / name, run / name)
+def adopt_equal_result(run: RunDirectory, spec: RunSpec) -> None:
+    """Finish `run` with a predecessor's model, if it would train to the same one."""
+    for name in RunManifest.read(run.manifest_file).predecessors:
+        if result := find_equal_result(source := RunDirectory(run.path.parent / name), spec):
+            remove_atomically(run.model_directory)
+            with write_atomically(run.model_directory) as staging:
+                shutil.copytree(source.model_directory, staging, copy_function=_link_or_copy)
+            for file_name in (*ANSWER_FILES, source.metrics_file.name):
+                if (source / file_name).exists():
+                    copy_file(source / file_name, run / file_name)
+            relabel_result(run, result)
+            return
+
+
+def relabel_result(run: RunDirectory, result: RunResult) -> None:
+    """Store an equal run's result as this one's, which then only has its test set to answer."""
     manifest = RunManifest.read(run.manifest_file)
     changes = {"id": manifest.id, "data": manifest.data, "resumed_from_step": result.steps}
     changes |= dict.fromkeys(["test_em", "test_f1", "test_avna"])
     run.write_result(result.model_copy(update=changes))
     discard_checkpoints(run)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no hard links
+        shutil.copyfile(source, target)

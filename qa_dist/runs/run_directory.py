@@ -139,9 +139,12 @@ class RunDirectory:
 
     def remove_result(self) -> None:
         """Remove the result and the evaluations, since further training changes the weights."""
+        self.remove_evaluations()
+        self.result_file.unlink(missing_ok=True)
+
+    def remove_evaluations(self) -> None:
         remove_atomically(self / "evaluations")
         self.test_predictions_file.unlink(missing_ok=True)
-        self.result_file.unlink(missing_ok=True)
 
     def get_evaluation_directory(self, comparison_key: str) -> Path:
         return self / "evaluations" / comparison_key

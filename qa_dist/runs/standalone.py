@@ -14,7 +14,7 @@ from qa_dist.runs.format_1 import SpecResolver
 from qa_dist.runs.identity import get_run_id_settings
 from qa_dist.runs.process import read_launcher_settings
 from qa_dist.runs.result_files import repair_evaluations
-from qa_dist.runs.retention import adopt_result, find_equal_result, repair_result
+from qa_dist.runs.retention import find_equal_result, relabel_result, repair_result
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.schedule import Schedule
 
@@ -69,18 +69,19 @@ def validate_output_directory(run: RunDirectory, spec: RunSpec) -> None:
 
 def claim_output_directory(run: RunDirectory, spec: RunSpec) -> None:
     """Make the directory that of `spec`. The caller holds the run's lock."""
+    repair_result(run)
     validate_output_directory(run, spec)
     stored = run.read_manifest()
-    equal_result = None
     if stored is None or stored.id != spec.identity.id:
-        equal_result = find_equal_result(run, spec)
-        run.result_backup_file.unlink(missing_ok=True)
-        run.remove_result()  # of a shorter run, which this one continues
-    repair_result(run)
+        if result := find_equal_result(run, spec):
+            run.remove_evaluations()
+            run.create(spec)
+            relabel_result(run, result)
+        else:  # it is of a shorter run, which this one continues
+            run.result_backup_file.unlink(missing_ok=True)
+            run.remove_result()
     if run.read_result() is None:
         run.create(spec)
-    if equal_result:
-        adopt_result(run, run, equal_result)
     repair_evaluations(run, spec.data)
     run.request_evaluations(spec.data)
 

@@ -1,17 +1,19 @@
 """Find the checkpoints and weights of a sweep that no result needs."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from qa_dist.runs.retention import discard_checkpoints, has_intact_result
+from qa_dist.runs.retention import discard_checkpoints, has_intact_result, has_intact_weights
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.storage import remove_atomically
 from qa_dist.sweep.manifest import Configuration, SweepManifest
 from qa_dist.sweep.sweep_directory import SweepDirectory
 
 Kind = Literal["finished", "continuable", "pruned", "replaced"]
+_TRIAL_NAME = re.compile(r"-trial\d+-seed\d+-\w+$")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def list_removals(sweep: SweepDirectory, manifest: SweepManifest) -> list[Remova
     removals = list_pruned_trials(sweep, manifest)
     excluded_names = _list_needed_names(sweep, manifest) | {item.run.name for item in removals}
     for run in sweep.list_run_directories():
-        if run.name not in excluded_names and has_intact_result(run) and run.has_weights:
+        if run.name not in excluded_names and has_intact_result(run) and has_intact_weights(run):
             is_continuable = run.read_config().train.is_continuable
             removals.append(Removal(run, "continuable" if is_continuable else "finished"))
     removals += [Removal(run, "replaced") for run in sweep.list_replaced_runs()]
@@ -53,7 +55,9 @@ def list_removals(sweep: SweepDirectory, manifest: SweepManifest) -> list[Remova
 def list_pruned_trials(sweep: SweepDirectory, manifest: SweepManifest) -> list[Removal]:
     """Return the ended runs of every rung whose outcome is decided."""
     configurations = manifest.configurations
-    names = {name for item in configurations for trial in item.trials for _, name in trial.runs}
+    runs = [run for item in configurations for trial in item.trials for run in trial.runs]
+    # A trial of full length may be the run that an earlier grid trained, and named, as a seed.
+    names = {name for fraction, name in runs if fraction < 1 or _TRIAL_NAME.search(name)}
     names -= _list_needed_names(sweep, manifest)
     names -= {name for item in configurations for _, name in item.runs}
     removals = [Removal(sweep.get_run(name), "pruned") for name in sorted(names)]

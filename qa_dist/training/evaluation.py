@@ -4,6 +4,8 @@ import math
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from qa_dist.data.encoding.corpus import Indices
 from qa_dist.data.examples.outcomes import choose_answers
@@ -40,8 +42,8 @@ class Evaluator:
 
     def evaluate(self, stop: StopRequest) -> ScoredAnswers:
         predictions = []
-        for indices in self._batch_indices:
-            predictions.append(self.predictor.predict_batch(indices))
+        for examples, indices in zip(self._plan + self._padding, self._batch_indices, strict=True):
+            predictions.append(self._predict_within_memory(examples, indices))
             if any(self.backend.gather(stop.signal)) if self._is_collective else stop.signal:
                 break
         del predictions[len(self._plan) :]
@@ -55,3 +57,15 @@ class Evaluator:
                 "the model's output is not finite, so training diverged; lower train.lr"
             )
         return ScoredAnswers(self.key, outcomes)
+
+    def _predict_within_memory(self, examples: Indices, indices: Tensors) -> Tensor:
+        try:
+            return self.predictor.predict_batch(indices)
+        except torch.OutOfMemoryError:
+            if self._is_collective or len(examples) == 1:
+                raise
+        predictions = [
+            self._predict_within_memory(half, self.predictor.upload_batch(half))
+            for half in np.array_split(examples, 2)
+        ]
+        return torch.cat(predictions, dim=1)

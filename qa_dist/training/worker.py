@@ -14,6 +14,7 @@ import torch
 from qa_dist.errors import DivergenceError, InputError, LostOwnershipError, RestartError
 from qa_dist.runs import process
 from qa_dist.runs.lease import Lease
+from qa_dist.runs.retention import adopt_equal_result
 from qa_dist.runs.run_directory import RunDirectory, RunSpec
 from qa_dist.runs.signals import ExitStatus, Interrupted, StopRequest
 from qa_dist.storage import guard_writes, hold_lock, remove_staging_paths
@@ -67,6 +68,8 @@ def train_run(
     with ExitStack() as locks:
         if backend.rank == 0:
             _take_ownership(run, locks, prepare_directory)
+            if not run.read_result():
+                adopt_equal_result(run, spec)
         status = ExitStatus.FINISHED
         result = backend.gather(run.read_result())[0]
         if result is None:

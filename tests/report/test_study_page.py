@@ -60,7 +60,10 @@ def write_inputs(directory):
     (directory / "llm.json").write_text(json.dumps(answers))
     (directory / "study_parts.py").write_text("from qa_dist.model.attention import Dot")
     variants = {name: {"model.hidden_size": size} for name, size in HIDDEN_SIZES.items()}
-    variants["tuned"] |= {"model.attention": "study_parts:Dot"}
+    variants["tuned"] |= {
+        "model.attention": "study_parts:Dot",
+        "model.options.url": "https://SECRET@host/",
+    }
     variants["tuned"] |= {"tune": {"space": {"train.lr": [0.125, 1000]}}}
     variants["retuned"] |= {"tune": {"space": {"model.dropout": [0.05, 0.35]}}}
     pairs = [("tuned", "plain"), ("weak", "plain"), ("twin", "plain")]
@@ -69,6 +72,7 @@ def write_inputs(directory):
         "data": {"dev": "dev.json", "evals": {"news": "news.json", "wiki": "wiki.json"}},
         "seeds": [1, 2, 3, 4, 5, 6],
         "margin": 6,
+        "model.options.account": "SECRET",
         "tune": {"trials": 2},
         "variants": {PREFIX + name: settings for name, settings in variants.items()},
         "predictions": {"llm": {"dev": "llm.json"}},
@@ -179,7 +183,8 @@ def test_verdicts_name_the_best_give_reasons_and_sort_by_strength(page):
     assert p_values == sorted(p_values)
 
 
-def test_a_study_of_other_data_shows_no_papers_scores(page):
+def test_a_private_study_shows_no_papers_scores_and_hides_no_option(page):
+    assert "SECRET" not in page.content()
     assert "Paper" not in page.inner_text("body")
 
 

@@ -76,6 +76,7 @@ def test_adding_a_test_set_trains_nothing_although_no_checkpoint_is_left(project
 
     direct = train_model("tiny.yaml", project / "direct", LINEAR)
     expected = direct.read_result()
+    direct.result_file.write_text("")
     claim_output_directory(direct, spec := build_spec("tiny.yaml", LINEAR, "data.test=dev.json"))
     train_run(direct, spec, StopRequestStub())
     result = direct.read_result()
@@ -102,13 +103,17 @@ def test_a_pruned_trial_keeps_its_score_and_no_weights(project, run_sweep):
     ]
 
 
-def test_clean_leaves_what_an_unfinished_run_or_an_open_rung_needs(project, run_sweep, capsys):
+def test_clean_leaves_what_an_unfinished_run_an_open_rung_or_damaged_weights_need(
+    project, run_sweep, capsys
+):
     write_grid(
         project, "tiny.yaml", "seeds: [1]\ntune: {trials: 4, space: {train.lr: {log: [0.1, 2]}}}"
     )
     run_sweep()
     stopped = train_model("tiny.yaml", project / "sweep/runs/stopped", stop_after=1)
     assert stopped.list_checkpoints()
+    damaged = train_model("tiny.yaml", project / "sweep/runs/damaged", "train.max_steps=1")
+    damaged.weights_file.write_bytes(damaged.weights_file.read_bytes()[:-1])
     files = read_files(project / "sweep/runs")
     assert "freed 0 bytes" in invoke_cli(capsys, "clean", "sweep").out
     assert read_files(project / "sweep/runs") == files

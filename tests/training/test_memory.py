@@ -61,6 +61,15 @@ def test_a_run_that_runs_out_of_memory_later_continues_from_its_checkpoint(setti
     assert (result.accumulation, result.resumed_from_step, result.steps) == (2, 2, 6)
 
 
+def test_an_evaluation_that_runs_out_of_memory_splits_only_its_own_batches(settings, project):
+    limited, plain = (
+        train_model("transformer", project / name, *settings, *limit).read_result()
+        for name, limit in (("limited", ["model.options.max_evaluated_rows=5"]), ("plain", []))
+    )
+    assert (limited.accumulation, limited.f1) == (1, plain.f1)
+    assert limited.nll == pytest.approx(plain.nll, abs=1e-5)
+
+
 def test_a_model_that_never_fits_names_the_remedies(settings, project):
     with pytest.raises(RunError, match=r"1 and activation checkpointing.*zero_stage=3"):
         train_model("transformer", project / "run", *settings, "model.options.max_rows=0")

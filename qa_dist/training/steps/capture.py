@@ -54,7 +54,9 @@ class GraphExecutor(EagerExecutor):
         with torch.cuda.stream(self._capture_stream):
             # NCCL's watchdog thread makes CUDA calls meanwhile, which the default mode forbids.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            function(inputs)
-            graph.capture_end()
+            try:
+                function(inputs)
+            finally:  # a run may go on after it has run out of memory
+                graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._capture_stream)
         return graph

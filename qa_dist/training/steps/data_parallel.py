@@ -91,7 +91,7 @@ class DataParallelStep(Step):
         self.loss_scale.update(overflow)
         torch._foreach_zero_(self.gradients)
         if self.config.ema:
-            self._update_average(self.weights, inputs["average_weight"])
+            self._update_average([self.weights], inputs["average_weight"])
 
     def _accumulate_and_apply_gradient(self, inputs: Tensors) -> None:
         self._accumulate_gradient(inputs)

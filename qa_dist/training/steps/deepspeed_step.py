@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.nn.utils import parameters_to_vector
 
 from qa_dist.errors import InputError
 from qa_dist.model.core.transfer import Arrays, Tensors, upload_arrays
@@ -70,8 +69,7 @@ class DeepSpeedStep(Step):
         self.loss_scale.update(torch.full((), overflow, device=self.device))
         if self.config.ema:
             average_weight = upload_arrays(scalars, self.device)["average_weight"]
-            weights = parameters_to_vector(map(gather_tensor, self.parameters))
-            self._update_average(weights, average_weight)
+            self._update_average(map(gather_tensor, self.parameters), average_weight)
 
     def _accumulate_gradient(self, inputs: Tensors, is_last: bool = False) -> None:
         loss = self._compute_scaled_loss(self.engine, inputs)

@@ -81,6 +81,8 @@ def _sum_bucket(message_format: _MessageFormat, bucket: dist.GradBucket) -> Futu
             part.copy_(total.view_as(part))
             if rows is not ...:
                 gradient[rows] = part
+                for tensor in (rows, part) if part.is_cuda else ():  # this is another stream
+                    tensor.record_stream(torch.cuda.current_stream())
         return buffer
 
     work = dist.all_reduce(message.to(message_format.dtype), async_op=True)

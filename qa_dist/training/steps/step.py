@@ -4,7 +4,7 @@ Between the upload of a batch and the end of the step, nothing is read or decide
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -136,8 +136,13 @@ class Step:
         return loss * self.loss_scale.value
 
     @torch.no_grad()
-    def _update_average(self, weights: Tensor, average_weight: Tensor) -> None:
-        self._averaged_weights.lerp_(weights, average_weight.float())
+    def _update_average(self, parts: Iterable[Tensor], average_weight: Tensor) -> None:
+        """Move the average towards the weights, which are given in consecutive parts."""
+        offset = 0
+        for part in parts:
+            averaged_part = self._averaged_weights[offset : offset + part.numel()]
+            averaged_part.lerp_(part.flatten(), average_weight.float())
+            offset += part.numel()
         for averaged, live in zip(self.averaged.buffers(), self.network.buffers(), strict=True):
             averaged.copy_(live)
 
