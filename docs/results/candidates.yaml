@@ -11,3 +11,6 @@ variants:
   reattention: {model.self_attention: false, model.reattention: true, model.head: mlp}
   no-match-flag: {model.match_flag: false}
   plain-words: {model.word_shape: false, model.tuned_words: 0}
+data.long_examples: skip
+model.max_span: 15
+train.warmup_steps: 200

@@ -5,3 +5,6 @@ data: {train: squad-1.1-train, dev: squad-1.1-dev}
 train: {max_steps: 1350}
 axes:
   model.match_flag: [true, false]
+data.long_examples: skip
+model.max_span: 15
+train.warmup_steps: 200

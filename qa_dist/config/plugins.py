@@ -150,7 +150,9 @@ def _list_imported_names(source: Path) -> set[str]:
 def _check_class_exists(part: str, name: str) -> None:
     module_name, _, class_name = name.partition(":")
     path = find_plugin_source(part, name).parent.joinpath(*module_name.split("."))
-    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    file = path / "__init__.py"
+    if not file.is_file():  # as in Python, a module comes before a plain directory of its name
+        file = path.with_suffix(".py")
     if not file.is_file():
         raise InputError(f"model.{part}={name!r}: {file} does not exist")
     classes = set()
