@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -31,6 +32,7 @@ def pytest_collection_modifyitems(config, items):
     def uses_slurm(item):
         return "start_cluster" in item.fixturenames
 
+    gc.freeze()  # runs call gc.collect, which would scan every imported module
     items.sort(key=lambda item: (not uses_slurm(item), item.path.parent.name != "system"))
     for item in items:
         if item.get_closest_marker("soak") and not config.getoption("--soak"):

@@ -3,6 +3,11 @@
 python -m qa_dist.training.worker RUN_DIR SUPERVISOR_PID
 """
 
+import gc
+
+if __name__ == "__main__":  # before the imports, whose objects the collector would scan repeatedly
+    gc.set_threshold(50_000)
+
 import signal
 import sys
 from collections.abc import Callable

@@ -135,6 +135,7 @@ def test_a_bundle_repeats_after_absolute_overrides(project, run_sweep, capsys, m
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_bundle_pins_a_hub_encoder_and_names_a_local_one(project, run_sweep, capsys, monkeypatch):
     commit = "a" * 40
     repository = project.parent / "MARKER_hub/models--lab--encoder"

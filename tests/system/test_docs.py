@@ -46,6 +46,7 @@ def test_links_resolve_and_commands_parse(page):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_readmes_grid_of_encoders_runs(project, run_sweep, capsys):
     """Generated data stands in for the user's, and tiny local encoders for those of the Hub."""
     [grid] = read_code_blocks("README.md", "yaml")

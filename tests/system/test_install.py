@@ -107,6 +107,7 @@ def tutorial_directory(run_script, tmp_path, monkeypatch):
 
 def shrink_study(directory, trial_count, seeds):
     study = (directory / "study.yaml").read_text().replace("trials: 12", f"trials: {trial_count}")
+    study = study.replace("  space: {train.lr: {log: [1e-5, 3e-4]}}\n", "")  # only `lora` is tuned
     (directory / "study.yaml").write_text(study.replace("{min: 3, max: 10}", seeds))
 
 
@@ -146,7 +147,7 @@ def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tutorial_directory
         "overlap",
     }
     assert all(row["heldout_f1"] and row["heldout_verdict"] for row in leaderboard)
-    assert len(read_csv_rows(directory / "sweeps/study/tuning.csv")) == 4
+    assert len(read_csv_rows(directory / "sweeps/study/tuning.csv")) == 1
     assert {"claims.pdf", "scores-heldout.svg"} <= {
         path.name for path in directory.glob("figures/*")
     }

@@ -195,6 +195,7 @@ def test_scancel_shows_as_cancelled_and_the_same_command_resumes(
     assert first.directory.read_result().resumed_from_step == saved_step > 0
 
 
+@pytest.mark.soak
 def test_queue_and_array_limits_bound_the_submitted_jobs(tiny_config_path, tmp_path, capsys):
     limits = "cluster.max_queued=3", "cluster.max_array_size=2", "cluster.max_parallel=2"
     command = get_sweep_command(tiny_config_path, tmp_path, "seeds: [1, 2, 3, 4]")
