@@ -107,7 +107,10 @@ def build_stock_model(config: ModelConfig, directory: Path) -> nn.Module:
     if rank := config.lora_rank:
         import peft
 
-        options = {"task_type": "QUESTION_ANS", "target_modules": "all-linear"}
+        options = {
+            "task_type": "QUESTION_ANS",
+            "target_modules": ["query", "key", "value", "dense"],
+        }
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, **options))
     return StockHybrid(config, model) if config.hybrid else model
 
