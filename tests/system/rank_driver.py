@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.training import worker
-from qa_dist.training.steps import backends, data_parallel
+from qa_dist.training.steps import backends, data_parallel, sharding
 from tests.helpers import StopRequestStub
 
 
@@ -31,6 +31,8 @@ if __name__ == "__main__":
     # So that a tiny encoder counts as large.
     backends._MIN_OVERLAPPED_PARAMETERS = 10_000
     data_parallel._MIN_TABLE_SIZE = 5_000
+    sharding.ZERO_3_SETTINGS["stage3_param_persistence_threshold"] = 100
+    sharding.ZERO_3_SETTINGS["stage3_prefetch_bucket_size"] = 2_000
     backends.Backend.close = lambda _: AcceleratorState._reset_state(reset_partial_state=True)
     record_traffic(messages := [])
     for path, stop_after in json.loads(Path(sys.argv[1]).read_text()):

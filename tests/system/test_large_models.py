@@ -33,7 +33,7 @@ METHODS = {
 RECOMPUTED = ("train.activation_checkpointing=true",)
 TEST_SET = ("data.test=dev.json",)
 LIMITED = "model.network=limited:Limited", "model.options.max_rows=4"
-DROPOUT = ("model.dropout=0.1",)
+DROPOUT = "model.dropout=0.1", "train.eval_every=76"  # training goes on after an evaluation
 CASES = {  # the settings, and the stop request's polls before each interruption
     "ddp-limited": (LIMITED + RECOMPUTED, []),
     "ddp-bf16": (("train.precision=bf16",), []),
@@ -42,7 +42,7 @@ CASES = {  # the settings, and the stop request's polls before each interruption
     "zero-limited": (ZERO_3 + LIMITED + RECOMPUTED + TEST_SET, []),
     "zero-adapted": (ZERO_3 + METHODS["adapted"], [2]),
     "zero-dropout": (ZERO_3 + DROPOUT, []),
-    "zero-dropout-resumed": (ZERO_3 + DROPOUT, [2, 2]),  # the second is within the evaluation
+    "zero-dropout-resumed": (ZERO_3 + DROPOUT, [2, 1]),  # the second is within the evaluation
 }
 
 
@@ -105,7 +105,7 @@ def test_a_test_set_is_answered_with_sharded_weights(runs):
 @pytest.mark.parametrize("backend", ["ddp", "zero"])
 def test_an_interrupted_run_ends_with_the_same_weights(runs, backend):
     resumed = runs[f"{backend}-dropout-resumed"]
-    assert resumed.read_result().resumed_from_step == {"ddp": 3, "zero": 5}[backend]
+    assert resumed.read_result().resumed_from_step == {"ddp": 3, "zero": 4}[backend]
     assert_same_run(resumed, runs[f"{backend}-dropout"])
 
 

@@ -6,6 +6,8 @@ skips a step whose gradients are not finite.
 """
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,12 @@ class DeepSpeedStep(Step):
         moments = torch.empty(2 * self._shard_size, device=self.device)  # the first step adds these
         super().try_longest_examples(count)
         del moments
+
+    @contextmanager
+    def use_evaluation_mode(self) -> Iterator[None]:
+        with super().use_evaluation_mode():
+            yield
+        self.engine.empty_partition_cache()  # ZeRO 3 has prefetched weights for a backward pass
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         """Group the parameters by their decay and rate, in the order that checkpoints have."""
