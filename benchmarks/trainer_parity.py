@@ -38,6 +38,7 @@ GRID = {
         "lora": {"model.lora_rank": 8, "train.lr": 2e-3},
         "hybrid": {"model.hybrid": True, "model.modeling_layers": 1, "train.head_lr": 1e-3},
     },
+    "exclude": [{"variant": ["lora", "hybrid"], "train.seed": SEEDS[1]}],
     "predictions": {"Trainer": {"dev": [f"trainer-{seed}.json" for seed in SEEDS]}},
 }
 
