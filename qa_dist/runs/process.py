@@ -15,6 +15,7 @@ from qa_dist.errors import InputError
 
 GPU_LOAD_VARIABLE = "QA_DIST_GPU_LOAD_FILE"
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _DEEPSPEED_OPTIONS = {
     "ACCELERATE_DEEPSPEED_ZERO_STAGE": "train.zero_stage",
@@ -49,15 +50,18 @@ def count_runs_on_gpu() -> int:
         return 1
 
 
-def configure_allocator() -> None:
-    """Call this before the first tensor is allocated."""
+def configure_allocator(keeps_buffers: bool = True) -> None:
+    """Configure glibc and torch. Call this before the first tensor is allocated."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # saves 300 MB that duplicates oneDNN's cache
-    # Keep glibc from returning large buffers to the kernel: reallocating them causes page faults.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if keeps_buffers:  # reallocating them would cause page faults
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    else:
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 19)
 
 
 def release_free_memory() -> None:

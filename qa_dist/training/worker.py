@@ -39,7 +39,8 @@ _LOCK_TIMEOUT_SECONDS = 30  # a trainer whose supervisor was killed needs time t
 def start_backend(spec: RunSpec) -> tuple[Backend, ProbeResults]:
     train_config = spec.config.train
     process.check_world_size(spec.config.cluster.world_size)
-    process.configure_allocator()
+    # The weights that ZeRO 3 gathers and releases would fragment the heap.
+    process.configure_allocator(keeps_buffers=not train_config.shards_weights)
     thread_count = process.count_threads()
     # Denormal gradients are slow. Threads inherit this flag, so it is set before they start.
     torch.set_flush_denormal(True)
