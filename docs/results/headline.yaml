@@ -1,0 +1,3 @@
+# Anderson's best model, with the whole recipe.
+base: bigru
+seeds: [1]
