@@ -1,7 +1,6 @@
 """The argument parser and entry point. The `commands` package implements the subcommands."""
 
 import argparse
-import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -12,8 +11,7 @@ from typing import Any, NoReturn, TextIO
 from qa_dist import __version__
 from qa_dist.errors import InputError, RunError, format_os_error
 from qa_dist.jobs.schedulers import SCHEDULERS
-
-_GC_THRESHOLD = 50_000  # at the default of 700, collection takes a tenth of a short command
+from qa_dist.startup import defer_garbage_collection
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -131,7 +129,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    gc.set_threshold(_GC_THRESHOLD)
+    defer_garbage_collection()
     parser = build_parser()
     options, extra_arguments = parser.parse_known_args(arguments)
     # argparse accepts one contiguous group of positionals, but overrides may be between options.

@@ -3,10 +3,10 @@
 python -m qa_dist.training.worker RUN_DIR SUPERVISOR_PID
 """
 
-import gc
+from qa_dist.startup import defer_garbage_collection
 
 if __name__ == "__main__":  # before the imports, whose objects the collector would scan repeatedly
-    gc.set_threshold(50_000)
+    defer_garbage_collection()
 
 import signal
 import sys

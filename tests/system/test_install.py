@@ -105,17 +105,19 @@ def tutorial_directory(run_script, tmp_path, monkeypatch):
     return tmp_path / "my-study"
 
 
-def shrink_study(directory, trial_count, seeds):
-    study = (directory / "study.yaml").read_text().replace("trials: 12", f"trials: {trial_count}")
-    study = study.replace("  space: {train.lr: {log: [1e-5, 3e-4]}}\n", "")  # only `lora` is tuned
-    (directory / "study.yaml").write_text(study.replace("{min: 3, max: 10}", seeds))
+def edit_study(directory, replacements):
+    study = (directory / "study.yaml").read_text()
+    for old, new in replacements.items():
+        assert old in study
+        study = study.replace(old, new)
+    (directory / "study.yaml").write_text(study)
 
 
 @pytest.mark.soak
 def test_the_tutorials_study_ends_under_slurm_after_its_launcher_is_killed(
     cluster, installed_cli, tutorial_directory
 ):
-    shrink_study(tutorial_directory, trial_count=1, seeds="{min: 2, max: 3}")
+    edit_study(tutorial_directory, {"trials: 12": "trials: 2", "3, max: 10": "2, max: 3"})
     command = installed_cli, "sweep", "--grid", "study.yaml", "--cluster", "slurm"
     trial = "data.max_questions=64", "train.epochs=1"
     with subprocess.Popen([*command, *trial], cwd=tutorial_directory) as launcher:
@@ -127,11 +129,13 @@ def test_the_tutorials_study_ends_under_slurm_after_its_launcher_is_killed(
     assert [(row["status"], int(row["seeds"]) >= 2) for row in rows] == [("done", True)] * 6
     assert all(row["heldout_verdict"] for row in rows)
     assert read_csv_rows(sweep / "claims.csv")[0]["p_value"]
+    assert len(read_csv_rows(sweep / "tuning.csv")) == 2 * 4  # `squad` fixes its learning rate
 
 
 def test_the_tutorial_runs_at_the_size_of_a_trial(run_script, tutorial_directory):
     directory = tutorial_directory
-    shrink_study(directory, trial_count=1, seeds="[1]")
+    shared_space = "  space: {train.lr: {log: [1e-5, 3e-4]}}\n"  # without it, only `lora` is tuned
+    edit_study(directory, {"trials: 12": "trials: 1", "{min: 3, max: 10}": "[1]", shared_space: ""})
     _, *steps = read_code_blocks("docs/tutorial.md", "sh")
     trial = "study.yaml data.max_questions=64 train.epochs=1"
     output = run_script("".join(steps).replace("study.yaml", trial), directory)
