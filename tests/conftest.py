@@ -12,8 +12,11 @@ import pytest
 
 from qa_dist.config.site import load_site
 from qa_dist.data.formats import synthetic
-from qa_dist.errors import DivergenceError
+from qa_dist.data.store import pretrained
+from qa_dist.errors import DivergenceError, InputError
 from qa_dist.jobs.local import LocalScheduler
+from qa_dist.model.serving.summary import summarize_model
+from qa_dist.planning import cost
 from qa_dist.training.worker import train_run
 from tests.helpers import ROOT, StopRequestStub, invoke_cli, require_programs, use_cache_directory
 
@@ -50,6 +53,27 @@ def isolate_environment(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.delenv("QA_DIST_SITE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def inspect_models_in_process():
+    """A launcher imports torch in a subprocess, which takes seconds. `run_cli` still does that."""
+
+    def run_probe(name, *arguments):
+        from qa_dist.model.transformer import probe  # slow to import
+
+        try:
+            probe.main(*arguments)
+        except SystemExit as error:
+            raise InputError(f"model.pretrained={name!r}: {error.code}") from None
+
+    def summarize_models(configs):
+        return {config: cost.ModelSummary(**summarize_model(config)) for config in configs}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pretrained, "_run_probe", run_probe)
+        patch.setattr(cost, "summarize_models", summarize_models)
         yield
 
 

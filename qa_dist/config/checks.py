@@ -66,8 +66,6 @@ def _check_encoder_settings(config: Config) -> None:
     for key in () if config.model.pretrained else _ENCODER_KEYS:
         if value := attrgetter(key)(config):
             raise InputError(f"{key}={str(value).lower()} needs model.pretrained")
-    if config.model.hybrid and not (config.train.epochs or config.model.init_from):
-        raise InputError("train.epochs=0 would score the random layers of model.hybrid=true")
 
 
 def _check_set_names(data: DataConfig) -> None:

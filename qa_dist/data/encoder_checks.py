@@ -16,11 +16,6 @@ _LAYER_KEYS = "model.frozen_layers", "train.layer_lr_decay", "train.activation_c
 def check_training(name: str, report: ProbeReport, config: Config) -> None:
     train = config.train
     _check_layer_settings(name, report.layer_count, config)
-    if report.new_head_keys and not (train.epochs or config.model.init_from):
-        raise InputError(
-            f"model.pretrained={name!r}: its checkpoint lacks {', '.join(report.new_head_keys[:2])}"
-            ", so train.epochs=0 would score a random head; train it, or use a fine-tuned model"
-        )
     for precision, error in report.precision_errors.items():
         if train.precision in (precision, "auto"):  # the compute node resolves `auto`
             raise InputError(

@@ -139,7 +139,8 @@ def _group_seeds(
     namer = RunNamer(sweep)
     groups: dict[tuple[str, str], _SeedGroup] = {}
     for point, data in zip(points, datasets, strict=True):
-        spec = resolver.resolve_spec(resolve_config(point.config, data), data, point.varied_keys)
+        config = resolve_config(point.config, data, point.after)
+        spec = resolver.resolve_spec(config, data, point.varied_keys)
         group = groups.setdefault((point.name, spec.identity.configuration_hash), _SeedGroup(point))
         if group.specs and spec.config.train.epochs == 0 and not point.after:  # it is scored once
             continue
@@ -256,7 +257,7 @@ def _sample_specs(point: GridPoint, site: Site, log: Log) -> list[RunSpec]:
         check_config(config)
     specs = []
     for config, data in zip(configs, prepare_datasets(configs, site, log), strict=True):
-        config = resolve_config(config, data)
+        config = resolve_config(config, data, point.after)
         specs.append(RunSpec(config, data, compute_identity(config, data, point.varied_keys)))
     return specs
 

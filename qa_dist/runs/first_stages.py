@@ -7,6 +7,7 @@ from pathlib import Path
 from qa_dist.config.plugins import list_option_values
 from qa_dist.config.schema import Config, ModelConfig
 from qa_dist.data.store.encoded_file import EncodedFile, PreparedData
+from qa_dist.data.store.pretrained import probe_pretrained
 from qa_dist.errors import InputError
 from qa_dist.runs.model_directory import MANIFEST, search_model_directory
 from qa_dist.runs.run_directory import RunDirectory
@@ -27,16 +28,31 @@ class _StoredModel(Record):
     vectors: EncodedFile | None
 
 
-def resolve_config(config: Config, data: PreparedData) -> Config:
-    """Return the config that a run stores: with warm-up steps and an absolute `init_from`."""
+def resolve_config(config: Config, data: PreparedData, after: str | None = None) -> Config:
+    """Return the config that a run stores: with warm-up steps and an absolute `init_from`.
+
+    `after` names a variant whose run will become `init_from`.
+    """
     if source := config.model.init_from:
         path = Path(source).expanduser().absolute()
         model = config.model.model_copy(update={"init_from": str(path)})
         config = config.model_copy(update={"model": model})
         _check_initial_model(config, path, data)
+    elif config.model.pretrained and not (config.train.epochs or after):
+        _check_layers_are_trained(config.model, data["pretrained"])
     for option in list_option_values([config.model]):  # such as a teacher
         check_stage_is_finished(Path(option))
     return resolve_warmup(config, data)
+
+
+def _check_layers_are_trained(model: ModelConfig, encoder: EncodedFile) -> None:
+    if model.hybrid:
+        raise InputError("train.epochs=0 would score the random layers of model.hybrid=true")
+    if keys := probe_pretrained(encoder.name, encoder.directory).new_head_keys:
+        raise InputError(
+            f"model.pretrained={model.pretrained!r}: its checkpoint lacks {', '.join(keys[:2])}"
+            ", so train.epochs=0 would score a random head; train it, or use a fine-tuned model"
+        )
 
 
 def _check_initial_model(config: Config, path: Path, data: PreparedData) -> None:

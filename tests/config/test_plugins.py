@@ -181,6 +181,7 @@ def test_a_dry_run_refuses_a_class_that_does_not_exist(capsys):
     assert "has no class 'Score'; did you mean 'Scores'?" in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "failure"),
     [

@@ -90,6 +90,7 @@ def test_predict_replaces_only_its_own_output(project, capsys):
         invoke_cli(capsys, *command, "answers.json")
 
 
+@pytest.mark.slow
 def test_figures_replace_only_earlier_figures(sweep, capsys):
     figures = sweep.parent / "figures"
     write_files(figures, {"cost.pdf": "mine"})
@@ -110,6 +111,7 @@ def truncate_file(path):
     os.truncate(path, 70)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "damage_file"),
     [

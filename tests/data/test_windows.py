@@ -64,6 +64,7 @@ def test_an_answer_that_no_window_holds_is_counted():
     assert training_set.left_out == {"an answer too long for data.max_passage_tokens": 1}
 
 
+@pytest.mark.slow
 def test_the_papers_presets_keep_their_examples_on_squad(real_site):
     for preset in ("bigru", "bidaf"):
         spec = build_spec(preset, site=real_site)

@@ -12,8 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from fixtures.tiny_encoders import FAMILIES, write_tiny_encoder
 from qa_dist.data.store import pretrained
 from qa_dist.data.store.cache import fetch_pretrained
-from qa_dist.errors import InputError
-from qa_dist.model.transformer import attention, probe
+from qa_dist.model.transformer import attention
 from tests.helpers import ROOT, get_cli_error, invoke_cli, train_model
 
 CASES = ROOT / "tests/cases"
@@ -22,17 +21,6 @@ LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.,?"
 ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 RESERVING_FAMILIES = {"camembert", "data2vec-text", "longformer", "luke", "mpnet", "roberta"}
 RESERVING_FAMILIES |= {"xlm-roberta"}
-
-
-@pytest.fixture(autouse=True)
-def probe_in_process(monkeypatch):
-    def run_probe(_, *arguments):
-        try:
-            probe.main(*arguments)
-        except SystemExit as error:
-            raise InputError(error.code) from None
-
-    monkeypatch.setattr(pretrained, "_run_probe", run_probe)
 
 
 def list_settings(encoder, file=LONE_SPACE_CASE):
@@ -170,7 +158,8 @@ def test_a_missing_weight_of_a_high_layer_is_refused(tmp_path, capsys):
 
 
 def test_a_new_head_that_is_never_trained_is_refused(tmp_path, capsys):
-    error = get_refusal(capsys, *list_settings(write_tiny_encoder(tmp_path)), "train.epochs=0")
+    settings = *list_settings(write_tiny_encoder(tmp_path)), "train.epochs=0"
+    error = get_cli_error(capsys, "train", *settings)
     assert "lacks qa_outputs.bias, qa_outputs.weight, so train.epochs=0" in error
 
 

@@ -64,6 +64,7 @@ def read_weights(run):
     return load_file(run.model_directory / "weights.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [

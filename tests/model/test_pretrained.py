@@ -20,7 +20,6 @@ from qa_dist.training.steps.data_parallel import DataParallelStep
 from tests.helpers import (
     assert_same_run,
     build_spec,
-    get_cli_error,
     invoke_cli,
     run_cli,
     train_model,
@@ -121,10 +120,11 @@ def test_the_step_equals_torch_adamw_without_decay_on_vectors(encoder_settings):
     assert differences.quantile(0.97) < 1e-6
 
 
-def test_a_directory_that_is_no_model_is_refused(capsys, tmp_path):
+@pytest.mark.slow
+def test_a_directory_that_is_no_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))
     settings = "--config", "demo", f"model.pretrained={tmp_path}"
-    assert "has no model.safetensors" in get_cli_error(capsys, "prepare", *settings)
+    assert "has no model.safetensors" in run_cli("prepare", *settings, expected_status=2).stderr
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fixtures.tiny_encoders import write_tiny_encoder
 from qa_dist.sweep.sweep_directory import SweepDirectory
 from tests.helpers import (
     get_cli_error,
@@ -47,6 +48,7 @@ def assert_chain_is_whole(sweep):
         torch.testing.assert_close(read_weights(third), read_weights(second), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_each_stage_starts_from_its_seeds_run_even_after_a_move(project, run_sweep, capsys):
     write_grid(project, "tiny.yaml", CHAIN)
     assert "needs at least 8 runs" in run_sweep("--dry-run")
@@ -82,6 +84,7 @@ def test_stages_run_unattended_under_slurm(project, cluster):
     assert_chain_is_whole(project / "sweep")
 
 
+@pytest.mark.slow
 def test_stages_work_with_tuning_and_adaptive_seeds(project, run_sweep):
     text = """
 seeds: {min: 2, max: 3}
@@ -103,6 +106,25 @@ variants:
         assert runs[label].read_config().model.init_from == f"../{runs[first_label].name}"
     rows = read_csv_rows(project / "sweep/leaderboard.csv")
     assert {(row["status"], row["seeds"]) for row in rows} == {("done", "3")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_an_encoders_first_stage_is_scored_on_another_dev_set(project, run_sweep, is_hybrid):
+    write_tiny_encoder(project / "encoder")
+    text = f"""
+seeds: [1]
+data: {{train: train.json, dev: dev.json}}
+model: {{pretrained: encoder, hybrid: {is_hybrid}}}
+variants:
+  first: {{train.max_steps: 2, data.evals.other: train.json}}
+  transfer: {{after: first, train.epochs: 0, data.dev: train.json}}
+"""
+    write_grid(project, "transformer", text)
+    run_sweep()
+    run_sweep()
+    rows = {row["name"]: row for row in read_csv_rows(project / "sweep/leaderboard.csv")}
+    assert float(rows["transfer"]["f1"]) == float(rows["first"]["other_f1"]) > 0
 
 
 def test_a_diverged_first_stage_ends_the_study(project, run_sweep):

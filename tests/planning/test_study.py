@@ -79,6 +79,7 @@ def run_simulated_study(directory, order_seed):
             simulate_run(run, spec, accuracy)
 
 
+@pytest.mark.slow
 def test_a_study_makes_the_same_decisions_in_any_job_order(tmp_path, capsys):
     (plan, sweep), (other_plan, _) = (
         run_simulated_study(tmp_path / str(seed), seed) for seed in (1, 2)

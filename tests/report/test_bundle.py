@@ -57,6 +57,7 @@ def repeat_study(bundle, run_sweep, monkeypatch):
     return [run.name for run in list_runs(bundle / "source/repeat")]
 
 
+@pytest.mark.slow
 def test_no_marker_in_any_input_reaches_the_bundle_or_the_report(
     project, run_sweep, capsys, monkeypatch
 ):
@@ -188,6 +189,7 @@ def test_code_that_came_with_a_model_runs_only_on_request(project, capsys, monke
     invoke_cli(capsys, *command)
 
 
+@pytest.mark.slow
 def test_a_bundle_repeats_links_exclusions_and_a_changed_layout(
     project, run_sweep, capsys, monkeypatch
 ):

@@ -99,6 +99,7 @@ def test_names_are_escaped_in_csv_latex_and_markdown(sweep, capsys):
         assert f"'{NAME_TO_ESCAPE} modeling_layers=0" in set(pandas.read_csv(sweep / table).name)
 
 
+@pytest.mark.slow
 def test_commands_without_a_model_do_not_import_torch(sweep):
     predictions = next(sweep.glob("runs/*/predictions.json"))
     for arguments in (
@@ -152,6 +153,7 @@ def test_the_latex_table_uses_booktabs_and_the_chosen_columns(sweep, capsys):
     assert "did you mean 'f1'" in get_cli_error(capsys, "leaderboard", sweep, "--columns", "f2")
 
 
+@pytest.mark.slow
 def test_figures_are_written_at_column_width(sweep, tmp_path, capsys):
     invoke_cli(capsys, "report", sweep, "--figures", tmp_path)
     figures = sorted(tmp_path.glob("*.svg"))

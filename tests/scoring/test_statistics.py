@@ -10,6 +10,7 @@ from qa_dist.scoring.statistics import PairedScores, System
 from qa_dist.scoring.verdicts import Family
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [[0, 0, 0], [0, 1, 1]])
 def test_interval_coverage_and_error_rates_are_nominal_for_any_seed_plan(gaps):
     for rates in measure_rates(gaps, study_count=300, seed_stds=[0.3, 0.6, 1]).values():
@@ -82,6 +83,7 @@ def test_identical_results_have_a_p_value_of_one():
     assert PairedScores([System(scores)] * 2, np.ones(10)).estimate_difference(0, 1).p_value == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", list(NULL_SCENARIOS)[:4])
 def test_selecting_a_checkpoint_gives_false_verdicts_only_without_the_correction(title):
     shares = measure_verdicts(NULL_SCENARIOS[title], study_count=40)

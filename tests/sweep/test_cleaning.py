@@ -45,6 +45,7 @@ def test_a_stop_in_the_final_evaluation_loses_no_step(tiny_config_path, tmp_path
     assert_same_run(run, train_model(tiny_config_path, tmp_path / "b", *settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["result.json", "predictions.json", "questions.npz"])
 def test_a_damaged_result_is_rebuilt_without_a_checkpoint(project, run_sweep, name):
     write_grid(project, "tiny.yaml")
@@ -84,6 +85,7 @@ def test_adding_a_test_set_trains_nothing_although_no_checkpoint_is_left(project
     assert result.train_seconds == expected.train_seconds
 
 
+@pytest.mark.slow
 def test_a_pruned_trial_keeps_its_score_and_no_weights(project, run_sweep):
     write_grid(
         project, "tiny.yaml", "seeds: [1]\ntune: {trials: 9, space: {train.lr: {log: [0.1, 2]}}}"

@@ -3,6 +3,7 @@
 torchrun -m tests.system.rank_driver CASES.json
 """
 
+import gc
 import json
 import os
 import sys
@@ -41,4 +42,5 @@ if __name__ == "__main__":
         if os.environ["RANK"] == "0":
             (run / "messages.json").write_text(json.dumps(messages))
         messages.clear()
+        gc.freeze()  # DeepSpeed calls gc.collect often, which would scan every imported module
     dist.destroy_process_group()

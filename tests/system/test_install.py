@@ -39,7 +39,10 @@ def installed_cli(tmp_path_factory):
     )
     [packages] = directory.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    share_compiled_kernels(packages)
+    code = "from qa_dist.jobs.snapshot import *; print(create_code_snapshot([])['PYTHONPATH'])"
+    snapshot_path = run_process(python, "-c", code, cwd=directory).stdout.strip()
+    for package_parent in (packages, Path(snapshot_path.split(os.pathsep)[0])):
+        share_compiled_kernels(package_parent)
     module_path = run_process(
         python, "-c", "import qa_dist; print(qa_dist.__file__)", cwd=directory
     ).stdout

@@ -138,6 +138,7 @@ def test_a_job_that_never_stops_is_named_after_a_timeout(
     assert "job 7 of 'tiny seed=1' is still stopping" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run_count", [12, 100, 1000])
 def test_the_tables_are_rebuilt_a_bounded_number_of_times(project, capsys, monkeypatch, run_count):
     submissions = []
@@ -173,6 +174,7 @@ def test_rerun_starts_only_the_matching_runs_from_step_0(create_sweep):
     assert predecessors == [[], [list(shorter_plan.specs)[1]]]
 
 
+@pytest.mark.slow
 def test_adding_a_test_set_to_a_finished_run_costs_no_training(project, run_sweep):
     write_grid(project, "tiny.yaml")
     run_sweep()

@@ -30,6 +30,7 @@ def archive_directory(request, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_stored_sweep_is_not_retrained_and_its_answers_are_unchanged(archive_directory, capsys):
     [stored_row] = read_csv_rows(archive_directory / "sweep/leaderboard.csv")
     stored_files = {path: path.read_bytes() for path in archive_directory.glob("sweep/runs/**/*.*")}

@@ -29,6 +29,7 @@ def settings(encoder, project):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "accumulation", "is_recomputed"),
     [("max_rows=8", 1, False), ("max_rows=3", 4, False), ("needs_recomputation=true", 8, True)],

@@ -159,6 +159,7 @@ def test_the_step_reads_nothing_on_the_host(tiny_config_path, optimizer):
     assert len(detector.reads) == 1
 
 
+@pytest.mark.slow
 def test_an_epoch_of_squad_has_few_padded_shapes(real_site):
     step, shapes = DataParallelStep(build_spec("bidaf", site=real_site), CPU, "fp32"), set()
     for index in range(step.schedule.steps_per_epoch):
