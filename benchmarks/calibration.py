@@ -31,8 +31,7 @@ BEST_F1 = 61
 SEED_STD = 0.35  # the residuals raise a run's deviation to 0.44
 ADAPTIVE = SeedRange(min=3, max=10).stages
 SEED_PLANS = {"3 seeds": [3], "10 seeds": [10], "3 to 10 seeds": ADAPTIVE}
-# The gaps to the best of the nine configurations of docs/results/modeling-layers.csv, and three
-# more. A rival is within 1 F1 of the best.
+# Gaps to the best, spread as in the first paper's grid. A rival is within 1 F1 of the best.
 ONE_RIVAL = [0, 1, 2, 4.1, 5.7, 8.9, 14.1, 28.1, 33.7, 35.9, 3, 3]
 THREE_RIVALS = [0, 0.3, 0.6, 1, 2, 4.1, 5.7, 8.9, 14.1, 28.1, 33.7, 35.9]
 

@@ -25,7 +25,7 @@ class WordModel(SpanModel):
 
     @property
     def normalizes_windows(self) -> bool:
-        """Return the rule that scores higher on long passages, as docs/data.md shows."""
+        """Return the rule that scores higher on long passages, as docs/results.md shows."""
         return self.can_abstain
 
     @property
