@@ -1,3 +1,0 @@
-# Anderson's best model, with the whole recipe.
-base: bigru
-seeds: [1]
