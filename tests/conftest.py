@@ -50,6 +50,7 @@ def isolate_environment(tmp_path_factory):
         use_cache_directory(patch, tmp_path_factory.mktemp("cache"))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # it was read at import
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.delenv("QA_DIST_SITE", raising=False)

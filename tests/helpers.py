@@ -18,6 +18,7 @@ from qa_dist.cli import main
 from qa_dist.config.plugins import load_settings
 from qa_dist.config.settings import build_config, parse_overrides
 from qa_dist.config.site import Site
+from qa_dist.control import local_driver
 from qa_dist.data.prepare import prepare_data
 from qa_dist.jobs.snapshot import create_code_snapshot
 from qa_dist.runs.first_stages import resolve_config
@@ -124,8 +125,9 @@ def share_compiled_kernels(package_parent):
     """Let a copy of the package use the checkout's Numba cache, since compiling takes a minute."""
     cache = Path("qa_dist/model/kernels/__pycache__")
     (ROOT / cache).mkdir(exist_ok=True)
-    shutil.rmtree(package_parent / cache, ignore_errors=True)
-    (package_parent / cache).symlink_to(ROOT / cache)
+    if not (link := package_parent / cache).is_symlink():
+        shutil.rmtree(link, ignore_errors=True)
+        link.symlink_to(ROOT / cache)
 
 
 def use_cache_directory(monkeypatch, directory):
@@ -201,8 +203,12 @@ def find_processes(module, directory):
     return processes
 
 
+def find_supervisor_processes(directory):
+    return find_processes(local_driver.__name__, directory)
+
+
 def find_worker_processes(directory):
-    return find_processes("qa_dist.training.worker", directory)
+    return find_processes(worker.__name__, directory)
 
 
 def write_files(directory, contents):

@@ -14,7 +14,7 @@ from qa_dist.runs.records import Progress
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.storage import guard_writes, remove_staging_paths, write_atomically
 from tests.helpers import (
-    find_processes,
+    find_supervisor_processes,
     find_worker_processes,
     get_cli_error,
     list_runs,
@@ -114,7 +114,7 @@ def test_a_moved_sweep_stops_and_continues_in_its_new_directory(tiny_config_path
     assert output.endswith("was moved or deleted\n")
     assert "Traceback" not in output
     wait_until(lambda: not find_worker_processes(original))
-    wait_until(lambda: not find_processes("qa_dist.jobs.local", original))
+    wait_until(lambda: not find_supervisor_processes(original))
     assert not original.exists()
     saved_step = list_runs(moved)[0].get_saved_step()
     run_cli(*command, f"train.max_steps={saved_step + 1}", "--out", moved)

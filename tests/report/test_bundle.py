@@ -142,7 +142,7 @@ def test_a_bundle_pins_a_hub_encoder_and_names_a_local_one(project, run_sweep, c
     repository = project.parent / "MARKER_hub/models--lab--encoder"
     encoder = write_tiny_encoder(repository / "snapshots" / commit)
     write_files(repository, {"refs/main": commit})
-    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
     variants = {
         "hub": {"model.pretrained": "lab/encoder"},
         "local": {"model.pretrained": str(encoder), "train.lr": 0.1},

@@ -13,7 +13,7 @@ from qa_dist.storage import get_cache_root
 from qa_dist.sweep.sweep_directory import SweepDirectory
 from tests.helpers import (
     assert_same_run,
-    find_processes,
+    find_supervisor_processes,
     find_worker_processes,
     list_runs,
     read_csv_rows,
@@ -71,7 +71,7 @@ def test_results_after_many_kills_equal_an_uninterrupted_sweep(
         wait_for_staging_file(tmp_path, pattern, launcher, timeout_seconds)
         groups = [[psutil.Process(launcher.pid)] if launcher.poll() is None else []]
         groups += [
-            find_processes("qa_dist.jobs.local", output_directory),
+            find_supervisor_processes(output_directory),
             find_worker_processes(output_directory),
         ]
         all_processes = [process for group in groups for process in group]
