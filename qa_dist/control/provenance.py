@@ -19,7 +19,7 @@ from qa_dist.planning.predictions import ExternalPredictions
 from qa_dist.runs.evaluations import SCORES, read_evaluation, write_evaluation
 from qa_dist.runs.records import EvaluationResult
 from qa_dist.runs.scored_answers import AnswerKey, ScoredPredictions
-from qa_dist.storage import hash_bytes, hash_file, write_atomically
+from qa_dist.storage import hash_bytes, hash_file, remove_staging_paths, write_atomically
 from qa_dist.sweep.inputs import hash_own_files
 from qa_dist.sweep.launch_record import UNEDITED_DIRECTORY, DataRecord, Launch
 from qa_dist.sweep.publication import remove_directories
@@ -98,6 +98,7 @@ def store_sources(sweep: SweepDirectory, sources: Sources) -> None:
 def _update_files(sweep: SweepDirectory, study: PortableStudy) -> None:
     """Replace the previous launch's files, and lose none that the user has added or edited."""
     directory = sweep.launch_file.parent.resolve()
+    remove_staging_paths(*{(directory / path).parent for path in study.files})
     previous = Launch.read_if_valid(sweep.launch_file)
     for path, digest in (previous.files or {}).items() if previous else ():
         for file in (directory / path, directory / UNEDITED_DIRECTORY / path):

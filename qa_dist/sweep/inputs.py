@@ -26,6 +26,7 @@ from qa_dist.storage import (
     RelativePath,
     hash_file,
     hash_value,
+    remove_staging_paths,
     write_atomically,
 )
 from qa_dist.sweep.manifest import Configuration
@@ -158,6 +159,7 @@ def _list_own_files(file: EncodedFile) -> list[Path]:
 
 
 def _copy_files(files: Mapping[str, Path], directory: Path) -> None:
+    remove_staging_paths(*{(directory / name).parent for name in files})
     digests = {name: hash_file(path) for name, path in files.items()}
     for name, path in files.items():
         if not (directory / name).is_file() or hash_file(directory / name) != digests[name]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.helpers import (
     list_runs,
     read_csv_rows,
     read_files,
+    run_process,
     train_model,
     write_files,
     write_grid,
@@ -155,3 +157,18 @@ def test_a_link_in_a_received_sweep_adds_no_outside_file(sweep, capsys):
     link = list_runs(sweep)[0] / "test-predictions.json"
     link.symlink_to(sweep.parent / "train.json")
     assert "is a link" in get_cli_error(capsys, "bundle", sweep, "bundle")
+
+
+@pytest.mark.parametrize("pattern", ["source/**/tiny.yaml", "data/**/train.json"])
+def test_what_a_killed_launcher_was_copying_is_removed(sweep, run_sweep, pattern):
+    [copy] = [path for path in sweep.glob(pattern) if not path.is_symlink()]
+    copy.unlink()
+    script = (
+        "import os, sys, pathlib; from qa_dist.storage import write_atomically\n"
+        "with write_atomically(pathlib.Path(sys.argv[1])) as staging: staging.touch(); os._exit(0)"
+    )
+    run_process(sys.executable, "-c", script, copy)
+    assert list(sweep.rglob("*.tmp"))
+    run_sweep()
+    assert copy.exists()
+    assert not list(sweep.rglob("*.tmp"))
