@@ -101,7 +101,10 @@ def invoke_cli(capsys, *arguments, expected_status=0):
 
 def get_cli_error(capsys, *arguments):
     """Assert exit status 2, and return the single `error:` line that ends stderr."""
-    errors = invoke_cli(capsys, *arguments, expected_status=2).err
+    return get_error_line(invoke_cli(capsys, *arguments, expected_status=2).err)
+
+
+def get_error_line(errors):
     [line] = [line for line in errors.splitlines() if line.startswith("error: ")]
     assert errors.endswith(line + "\n")
     return line
@@ -215,6 +218,15 @@ def write_files(directory, contents):
     for name, text in contents.items():
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (directory / name).write_text(text)
+
+
+def abandon_staging_file(path):
+    """Leave what a process leaves that is killed while it writes `path`."""
+    script = (
+        "import os, sys, pathlib; from qa_dist.storage import write_atomically\n"
+        "with write_atomically(pathlib.Path(sys.argv[1])) as staging: staging.touch(); os._exit(0)"
+    )
+    run_process(sys.executable, "-c", script, path)
 
 
 def read_files(directory):

@@ -2,8 +2,6 @@
 
 import errno
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ from qa_dist.runs.records import Progress
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.storage import guard_writes, remove_staging_paths, write_atomically
 from tests.helpers import (
+    abandon_staging_file,
     find_supervisor_processes,
     find_worker_processes,
     get_cli_error,
@@ -49,11 +48,7 @@ def test_overlapping_writers_never_mix_their_content(tmp_path):
 
 
 def test_only_a_dead_writers_staging_path_is_removed(tmp_path):
-    script = (
-        "import os, sys, pathlib; from qa_dist.storage import write_atomically\n"
-        "with write_atomically(pathlib.Path(sys.argv[1])) as staging: staging.touch(); os._exit(0)"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "killed"], check=True)
+    abandon_staging_file(tmp_path / "killed")
     with write_atomically(tmp_path / "alive") as staging:
         staging.touch()
         assert len(list(tmp_path.iterdir())) == 2

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -11,13 +10,13 @@ from qa_dist.errors import InputError
 from qa_dist.runs.run_directory import RunDirectory
 from qa_dist.runs.standalone import validate_output_directory
 from tests.helpers import (
+    abandon_staging_file,
     build_spec,
     get_cli_error,
     invoke_cli,
     list_runs,
     read_csv_rows,
     read_files,
-    run_process,
     train_model,
     write_files,
     write_grid,
@@ -163,11 +162,7 @@ def test_a_link_in_a_received_sweep_adds_no_outside_file(sweep, capsys):
 def test_what_a_killed_launcher_was_copying_is_removed(sweep, run_sweep, pattern):
     [copy] = [path for path in sweep.glob(pattern) if not path.is_symlink()]
     copy.unlink()
-    script = (
-        "import os, sys, pathlib; from qa_dist.storage import write_atomically\n"
-        "with write_atomically(pathlib.Path(sys.argv[1])) as staging: staging.touch(); os._exit(0)"
-    )
-    run_process(sys.executable, "-c", script, copy)
+    abandon_staging_file(copy)
     assert list(sweep.rglob("*.tmp"))
     run_sweep()
     assert copy.exists()

@@ -20,6 +20,7 @@ from qa_dist.training.steps.data_parallel import DataParallelStep
 from tests.helpers import (
     assert_same_run,
     build_spec,
+    get_error_line,
     invoke_cli,
     run_cli,
     train_model,
@@ -124,7 +125,8 @@ def test_the_step_equals_torch_adamw_without_decay_on_vectors(encoder_settings):
 def test_a_directory_that_is_no_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))
     settings = "--config", "demo", f"model.pretrained={tmp_path}"
-    assert "has no model.safetensors" in run_cli("prepare", *settings, expected_status=2).stderr
+    process = run_cli("prepare", *settings, expected_status=2)
+    assert "has no model.safetensors" in get_error_line(process.stderr)
 
 
 @pytest.mark.slow
